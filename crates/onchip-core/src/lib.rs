@@ -1,0 +1,1 @@
+//! Number formats, mask arithmetic and CPU kernels for onchip, without std or an allocator.

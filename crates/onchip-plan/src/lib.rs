@@ -1,0 +1,1 @@
+//! Plans a kernel's on-chip memory: shared memory and tensor memory.
