@@ -1,1 +1,38 @@
 //! Exact FlashAttention, fitted to the chip in hand and compiled at run time.
+//!
+//! Tensors are borrowed, strided [`View`]s; a [`Buffer`] owns memory on a [`Device`]. An operation
+//! such as [`Attention`] is described once and runs on any device with the same meaning.
+//!
+//! ```no_run
+//! use onchip::{Attention, Buffer, Device};
+//!
+//! let device = Device::auto()?;
+//! let shape = [1, 128, 4, 64]; // batch, tokens, heads, head size
+//! let data: Vec<f32> = (0..128 * 4 * 64).map(|i| (i as f32).sin()).collect();
+//! let x = Buffer::from_slice(&device, &data, &shape)?;
+//!
+//! let result = Attention::new(x.view(), x.view(), x.view()).causal(true).run(&device)?;
+//! let out = result.out.to_vec::<f32>()?;
+//! assert!((out[1] - data[1]).abs() < 1e-6); // the first token sees only itself
+//! # Ok::<(), onchip::Error>(())
+//! ```
+
+mod backend;
+mod buffer;
+mod device;
+mod error;
+mod ops;
+mod spec;
+mod tensor;
+
+pub use buffer::Buffer;
+pub use device::{Device, DeviceId};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use onchip_core::Align;
+pub use ops::attention::{
+    Attention, AttentionBackward, AttentionGradients, AttentionResult, GradientsMut, OutputsMut,
+};
+pub use ops::merge::{Merge, MergeResult};
+pub use spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
+pub use tensor::{DType, Element, Location, View, ViewMut};

@@ -1,0 +1,52 @@
+//! What a back end must provide. Only the device module names a concrete one.
+
+pub(crate) mod cpu;
+#[path = "no_cuda.rs"]
+pub(crate) mod cuda;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use onchip_plan::Target;
+
+use crate::error::Result;
+use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, Report};
+use crate::tensor::{DType, Location};
+
+/// One device with one ordered queue.
+pub(crate) trait Backend: Send + Sync {
+    fn location(&self) -> Location;
+    fn info(&self) -> &DeviceInfo;
+    /// The chip as the planner sees it, if it has on-chip memory to plan.
+    fn target(&self) -> Option<Target> {
+        None
+    }
+    /// The same device on a foreign queue, if it has such things.
+    fn on_stream(&self, _stream: *mut c_void) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
+    /// Zeroed memory, aligned to at least 64 bytes.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+    fn synchronize(&self) -> Result<()>;
+    /// How long the device takes over what `work` gives it.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+    fn measure_ceilings(&self, dtype: DType) -> Result<Ceilings>;
+
+    /// Gets the kernels of `spec` ready with no call in hand.
+    fn warm(&self, spec: &AttentionSpec) -> Result<Report>;
+    fn attention(&self, call: &Forward, action: Action) -> Result<Report>;
+    fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report>;
+    fn merge(&self, call: &Merge) -> Result<()>;
+}
+
+/// Bytes that a back end owns. Ranges are checked by the caller.
+pub(crate) trait Memory: Send + Sync {
+    /// May be written through while the memory is borrowed mutably.
+    fn address(&self) -> *mut u8;
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+    /// Waits for the work in the queue first.
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+}

@@ -1,0 +1,179 @@
+//! Finding and opening devices.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use onchip_plan::Target;
+
+use crate::backend::{Backend, cpu, cuda};
+use crate::error::{Error, Result, ensure, error};
+use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
+use crate::tensor::{DType, Location};
+
+/// Which device to open. Reads and prints as `auto`, `cpu` and `cuda:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceId {
+    /// The first CUDA device if it can run kernels, otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// The CUDA device with this number.
+    Cuda(usize),
+}
+
+impl DeviceId {
+    /// The CPU and every GPU that a driver reports. [`Device::open`] tells why one cannot be used.
+    pub fn detect() -> Vec<Self> {
+        std::iter::once(Self::Cpu).chain((0..cuda::device_count()).map(Self::Cuda)).collect()
+    }
+}
+
+impl From<Location> for DeviceId {
+    fn from(location: Location) -> Self {
+        match location {
+            Location::Host => Self::Cpu,
+            Location::Cuda(ordinal) => Self::Cuda(ordinal),
+        }
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+        }
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let lower = text.trim().to_ascii_lowercase();
+        let (kind, number) = lower.split_once(':').unwrap_or((&lower, "0"));
+        match (kind, number.parse()) {
+            ("auto", Ok(0)) => Ok(Self::Auto),
+            ("cpu", Ok(0)) => Ok(Self::Cpu),
+            ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
+            ("wgpu", Ok(_)) => {
+                Err(error!(Unsupported, "this build has no wgpu back end; use cpu or cuda"))
+            }
+            _ => {
+                Err(error!(InvalidInput, "unknown device {text:?}; use auto, cpu, cuda or cuda:N"))
+            }
+        }
+    }
+}
+
+/// A processor with one ordered queue of work. Cheap to clone, and safe to share between threads.
+///
+/// A GPU returns from a call before the work is done; reading a [`Buffer`](crate::Buffer) waits for it.
+#[derive(Clone)]
+pub struct Device {
+    backend: Arc<dyn Backend>,
+}
+
+impl Device {
+    /// Opens the best device that works here.
+    pub fn auto() -> Result<Self> {
+        Self::open(DeviceId::Auto, &DeviceOptions::new())
+    }
+
+    /// Opens the CPU, with all its cores.
+    pub fn cpu() -> Result<Self> {
+        Self::open(DeviceId::Cpu, &DeviceOptions::new())
+    }
+
+    /// Opens the CUDA device with this number.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::open(DeviceId::Cuda(ordinal), &DeviceOptions::new())
+    }
+
+    /// Opens a device with limits.
+    pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Self> {
+        ensure!(options.threads != Some(0), InvalidInput, "threads is 0; give at least 1");
+        let backend: Arc<dyn Backend> = match id {
+            DeviceId::Auto => {
+                let usable = cuda::open(0, &DeviceOptions::new()).is_ok();
+                return Self::open(if usable { DeviceId::Cuda(0) } else { DeviceId::Cpu }, options);
+            }
+            DeviceId::Cpu => Arc::new(cpu::Cpu::open(options)?),
+            DeviceId::Cuda(ordinal) => cuda::open(ordinal, options)?,
+        };
+        Ok(Self { backend })
+    }
+
+    /// The same CUDA device, with its work queued on a stream of the caller's (a `CUstream`).
+    ///
+    /// # Safety
+    /// `stream` must belong to this device's primary context and outlive the result, its clones and their
+    /// buffers. The caller orders it against any other stream that touches the same memory, the one that
+    /// frees a [`Buffer`](crate::Buffer) included.
+    #[allow(unsafe_code)]
+    pub unsafe fn on_cuda_stream(&self, stream: *mut std::ffi::c_void) -> Result<Self> {
+        let backend = self.backend.on_stream(stream);
+        let backend =
+            backend.ok_or_else(|| error!(InvalidInput, "{} has no CUDA streams", self.id()))?;
+        Ok(Self { backend })
+    }
+
+    /// Which device this is; never [`DeviceId::Auto`].
+    pub fn id(&self) -> DeviceId {
+        self.location().into()
+    }
+
+    /// Where the tensors that it works on must live.
+    pub fn location(&self) -> Location {
+        self.backend.location()
+    }
+
+    /// What was detected about it.
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend.info()
+    }
+
+    /// The chip as the planner sees it, or `None` for a CPU.
+    pub fn target(&self) -> Option<Target> {
+        self.backend.target()
+    }
+
+    /// Chooses the kernels of `spec` and compiles them if need be, so that the first call does not wait.
+    pub fn warm(&self, spec: &AttentionSpec) -> Result<Report> {
+        spec.check()?;
+        self.backend.warm(spec)
+    }
+
+    /// Waits until all queued work is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend.synchronize()
+    }
+
+    /// Measures how long the device takes over the calls that `work` makes, and waits for them.
+    ///
+    /// A GPU has its L2 cache flushed first, and is timed by its own clock.
+    pub fn time(&self, mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
+        self.backend.time(&mut work)
+    }
+
+    /// Measures the arithmetic rate that kernels of `dtype` can reach, and the memory bandwidth.
+    pub fn measure_ceilings(&self, dtype: DType) -> Result<Ceilings> {
+        ensure!(dtype.is_float(), WrongType, "no kernel computes in {dtype}; use f32, f16 or bf16");
+        self.backend.measure_ceilings(dtype)
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {})", self.id(), self.info().name)
+    }
+}

@@ -1,0 +1,155 @@
+//! The backward pass.
+
+use super::describe::Attention;
+use crate::buffer::Buffer;
+use crate::device::Device;
+use crate::error::{Result, error};
+use crate::ops::operand::{self, Named};
+use crate::spec::Report;
+use crate::spec::call::{Action, Backward};
+use crate::tensor::{View, ViewMut};
+
+/// The backward pass of an [`Attention`] call.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct AttentionBackward<'a> {
+    forward: Attention<'a>,
+    out: View<'a>,
+    lse: View<'a>,
+    d_out: View<'a>,
+    d_lse: Option<View<'a>>,
+}
+
+/// What [`AttentionBackward::run`] returns. Each gradient has the shape and type of its tensor.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttentionGradients {
+    /// The gradient of the queries.
+    pub d_q: Buffer,
+    /// The gradient of the keys.
+    pub d_k: Buffer,
+    /// The gradient of the values.
+    pub d_v: Buffer,
+    /// The gradient of the bias, if there is one, summed over the axes that it broadcasts along.
+    pub d_bias: Option<Buffer>,
+    /// The gradient of the sinks, if there are any.
+    pub d_sinks: Option<Buffer>,
+    /// Which kernel ran.
+    pub report: Report,
+}
+
+/// The caller's memory for [`AttentionBackward::run_into`]. It is overwritten, not added to.
+#[derive(Debug)]
+#[must_use]
+pub struct GradientsMut<'a> {
+    d_q: ViewMut<'a>,
+    d_k: ViewMut<'a>,
+    d_v: ViewMut<'a>,
+    d_bias: Option<ViewMut<'a>>,
+    d_sinks: Option<ViewMut<'a>>,
+    scratch: Option<ViewMut<'a>>,
+}
+
+impl<'a> GradientsMut<'a> {
+    /// Asks for the gradients of the queries, keys and values.
+    pub fn new(d_q: ViewMut<'a>, d_k: ViewMut<'a>, d_v: ViewMut<'a>) -> Self {
+        Self { d_q, d_k, d_v, d_bias: None, d_sinks: None, scratch: None }
+    }
+
+    /// Asks for the gradient of the bias too.
+    pub fn d_bias(self, d_bias: ViewMut<'a>) -> Self {
+        Self { d_bias: Some(d_bias), ..self }
+    }
+
+    /// Asks for the gradient of the sinks too.
+    pub fn d_sinks(self, d_sinks: ViewMut<'a>) -> Self {
+        Self { d_sinks: Some(d_sinks), ..self }
+    }
+
+    /// Lends u8 memory of at least [`Report::scratch_bytes`], so that the call allocates none.
+    pub fn scratch(self, scratch: ViewMut<'a>) -> Self {
+        Self { scratch: Some(scratch), ..self }
+    }
+}
+
+impl<'a> Attention<'a> {
+    /// Describes the backward pass, given what the forward pass returned and the gradient of its output.
+    pub fn backward(self, out: View<'a>, lse: View<'a>, d_out: View<'a>) -> AttentionBackward<'a> {
+        AttentionBackward { forward: self, out, lse, d_out, d_lse: None }
+    }
+}
+
+impl<'a> AttentionBackward<'a> {
+    /// The gradient of the log-sum-exp, where the loss depends on that too.
+    pub fn d_lse(self, d_lse: View<'a>) -> Self {
+        Self { d_lse: Some(d_lse), ..self }
+    }
+
+    /// Computes every gradient into new buffers.
+    pub fn run(&self, device: &Device) -> Result<AttentionGradients> {
+        let forward = &self.forward;
+        forward.check(device.location())?;
+        let like = |view: View<'_>| Buffer::zeros(device, view.dtype(), view.shape());
+        let (mut d_q, mut d_k, mut d_v) = (like(forward.q)?, like(forward.k)?, like(forward.v)?);
+        let mut d_bias = forward.bias.map(like).transpose()?;
+        let mut d_sinks = forward.sinks.map(like).transpose()?;
+        let gradients = GradientsMut {
+            d_bias: d_bias.as_mut().map(Buffer::view_mut),
+            d_sinks: d_sinks.as_mut().map(Buffer::view_mut),
+            ..GradientsMut::new(d_q.view_mut(), d_k.view_mut(), d_v.view_mut())
+        };
+        let report = self.run_into(device, gradients)?;
+        Ok(AttentionGradients { d_q, d_k, d_v, d_bias, d_sinks, report })
+    }
+
+    /// Computes the gradients asked for into the caller's memory.
+    pub fn run_into(&self, device: &Device, gradients: GradientsMut<'_>) -> Result<Report> {
+        self.dispatch(device, &gradients, Action::Run)
+    }
+
+    /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.
+    pub fn prepare(&self, device: &Device, gradients: &GradientsMut<'_>) -> Result<Report> {
+        self.dispatch(device, gradients, Action::Prepare)
+    }
+
+    fn dispatch(
+        &self,
+        device: &Device,
+        gradients: &GradientsMut<'_>,
+        action: Action,
+    ) -> Result<Report> {
+        let (forward, location) = (&self.forward, device.location());
+        let mut inputs = forward.check(location)?;
+        inputs.spec = inputs.spec.backward(true).deterministic(forward.deterministic);
+        let gradient = |name: &str, gradient: &ViewMut<'_>, of: Option<&View<'_>>| {
+            let input = name.trim_start_matches("d_");
+            let of = of.ok_or_else(|| {
+                error!(InvalidInput, "{name} was asked for, but the call has no {input}")
+            })?;
+            Named(name, &gradient.view()).like(Named(input, of))?.at(location)
+        };
+        let lse = |name, lse| operand::lse(Named(name, lse), forward.q.shape(), location);
+        let d_bias = gradients
+            .d_bias
+            .as_ref()
+            .map(|d_bias| gradient("d_bias", d_bias, forward.bias.as_ref()));
+        let d_sinks = gradients
+            .d_sinks
+            .as_ref()
+            .map(|d_sinks| gradient("d_sinks", d_sinks, forward.sinks.as_ref()));
+        let call = Backward {
+            out: forward.check_out(Named("out", &self.out), &inputs)?,
+            lse: lse("lse", &self.lse)?,
+            d_out: forward.check_out(Named("d_out", &self.d_out), &inputs)?,
+            d_lse: self.d_lse.as_ref().map(|d_lse| lse("d_lse", d_lse)).transpose()?,
+            d_q: gradient("d_q", &gradients.d_q, Some(&forward.q))?,
+            d_k: gradient("d_k", &gradients.d_k, Some(&forward.k))?,
+            d_v: gradient("d_v", &gradients.d_v, Some(&forward.v))?,
+            d_bias: d_bias.transpose()?,
+            d_sinks: d_sinks.transpose()?,
+            scratch: operand::scratch(gradients.scratch.as_ref(), location)?,
+            inputs,
+        };
+        device.backend().attention_backward(&call, action)
+    }
+}

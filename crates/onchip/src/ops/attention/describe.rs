@@ -1,0 +1,150 @@
+//! The builder that describes an attention call.
+
+use onchip_core::Align;
+
+use crate::tensor::View;
+
+/// One call of exact attention: its tensors and options. Nothing is checked until it runs.
+///
+/// `q` is `[batch, queries, heads, head_dim]`, `k` is `[batch, keys, kv_heads, head_dim]` and `v` is
+/// `[batch, keys, kv_heads, value_dim]`, all f32, f16 or bf16. Each run of `heads / kv_heads` query heads
+/// shares one KV head.
+///
+/// A score is `scale * q.k`, then capped, plus the bias, minus the ALiBi term; then the masks apply. A
+/// query that sees no key gets an output of 0 and a log-sum-exp of -inf (or its sink).
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Attention<'a> {
+    pub(super) q: View<'a>,
+    pub(super) k: View<'a>,
+    pub(super) v: View<'a>,
+    pub(super) causal: bool,
+    pub(super) align: Align,
+    pub(super) window: (Option<usize>, Option<usize>),
+    pub(super) scale: Option<f32>,
+    pub(super) softcap: Option<f32>,
+    pub(super) bias: Option<View<'a>>,
+    pub(super) mask: Option<View<'a>>,
+    pub(super) alibi_slopes: Option<View<'a>>,
+    pub(super) sinks: Option<View<'a>>,
+    pub(super) offsets: Option<(View<'a>, View<'a>)>,
+    pub(super) dropout: Option<(f32, SeedSource<'a>)>,
+    pub(super) deterministic: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum SeedSource<'a> {
+    Value(u64),
+    Stored(View<'a>),
+}
+
+impl<'a> Attention<'a> {
+    /// Every query attends to every key.
+    pub fn new(q: View<'a>, k: View<'a>, v: View<'a>) -> Self {
+        Self {
+            q,
+            k,
+            v,
+            causal: false,
+            align: Align::default(),
+            window: (None, None),
+            scale: None,
+            softcap: None,
+            bias: None,
+            mask: None,
+            alibi_slopes: None,
+            sinks: None,
+            offsets: None,
+            dropout: None,
+            deterministic: false,
+        }
+    }
+
+    /// Hides the keys after the diagonal.
+    pub fn causal(mut self, causal: bool) -> Self {
+        self.causal = causal;
+        self
+    }
+
+    /// Where the diagonal lies for the causal mask, the window and ALiBi. Bottom-right by default.
+    pub fn align(mut self, align: Align) -> Self {
+        self.align = align;
+        self
+    }
+
+    /// Keeps the key on the diagonal, `left` keys before it and `right` after it. `None` keeps all.
+    pub fn window(mut self, left: Option<usize>, right: Option<usize>) -> Self {
+        self.window = (left, right);
+        self
+    }
+
+    /// Multiplies `q.k`. The default is `1 / sqrt(head_dim)`.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.scale = Some(scale);
+        self
+    }
+
+    /// Replaces each scaled score `s` with `softcap * tanh(s / softcap)`.
+    pub fn softcap(mut self, softcap: f32) -> Self {
+        self.softcap = Some(softcap);
+        self
+    }
+
+    /// Adds floats that broadcast to `[batch, heads, queries, keys]` to the scores; -inf hides a key.
+    ///
+    /// In a packed batch, queries and keys count from the start of each sequence, and those two axes are at
+    /// least as long as the longest.
+    pub fn bias(mut self, bias: View<'a>) -> Self {
+        self.bias = Some(bias);
+        self
+    }
+
+    /// Keeps the scores where booleans, shaped as for [`bias`](Self::bias), are true.
+    pub fn mask(mut self, mask: View<'a>) -> Self {
+        self.mask = Some(mask);
+        self
+    }
+
+    /// Subtracts a slope, `[heads]` or `[batch, heads]`, times the key's distance from the diagonal.
+    pub fn alibi_slopes(mut self, slopes: View<'a>) -> Self {
+        self.alibi_slopes = Some(slopes);
+        self
+    }
+
+    /// Adds one logit a head, `[heads]`, to the softmax's denominator. It has no value row.
+    pub fn sinks(mut self, sinks: View<'a>) -> Self {
+        self.sinks = Some(sinks);
+        self
+    }
+
+    /// Takes sequences laid end to end: `q`, `k`, `v` and the results have no batch axis.
+    ///
+    /// Both tensors are i32 `[sequences + 1]` and rise from 0 to the token count. On any device they may
+    /// be in host memory, where a fault is an error. In GPU memory they are clamped to be safe instead, and
+    /// tokens outside every sequence see no key.
+    pub fn packed(mut self, cu_seqlens_q: View<'a>, cu_seqlens_k: View<'a>) -> Self {
+        self.offsets = Some((cu_seqlens_q, cu_seqlens_k));
+        self
+    }
+
+    /// Drops each weight with this probability, and scales the rest up to make up for it.
+    ///
+    /// One seed drops the same weights on every device. The log-sum-exp is not affected.
+    pub fn dropout(mut self, probability: f32, seed: u64) -> Self {
+        self.dropout = Some((probability, SeedSource::Value(seed)));
+        self
+    }
+
+    /// [`dropout`](Self::dropout) with the seed read from one i64 on the device when the kernel runs, so
+    /// that each replay of a CUDA graph can have its own.
+    pub fn dropout_with_stored_seed(mut self, probability: f32, seed: View<'a>) -> Self {
+        self.dropout = Some((probability, SeedSource::Stored(seed)));
+        self
+    }
+
+    /// Makes the backward pass give the same bits every time, as the forward pass always does.
+    pub fn deterministic(mut self, deterministic: bool) -> Self {
+        self.deterministic = deterministic;
+        self
+    }
+}

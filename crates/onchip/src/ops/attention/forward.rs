@@ -1,0 +1,97 @@
+//! The forward pass.
+
+use super::describe::Attention;
+use crate::buffer::Buffer;
+use crate::device::Device;
+use crate::error::Result;
+use crate::ops::operand::{self, Named, Shape};
+use crate::spec::Report;
+use crate::spec::call::{Action, Forward};
+use crate::tensor::{DType, ViewMut};
+
+/// What [`Attention::run`] returns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttentionResult {
+    /// `[batch, queries, heads, value_dim]`, in the type of `q`.
+    pub out: Buffer,
+    /// The natural log-sum-exp of each query's scores: f32 `[batch, heads, queries]`.
+    pub lse: Buffer,
+    /// Which kernel ran.
+    pub report: Report,
+}
+
+/// The caller's memory for [`Attention::run_into`], shaped as in [`AttentionResult`].
+#[derive(Debug)]
+#[must_use]
+pub struct OutputsMut<'a> {
+    out: ViewMut<'a>,
+    lse: Option<ViewMut<'a>>,
+    scratch: Option<ViewMut<'a>>,
+}
+
+impl<'a> OutputsMut<'a> {
+    /// Asks for the output alone.
+    pub fn new(out: ViewMut<'a>) -> Self {
+        Self { out, lse: None, scratch: None }
+    }
+
+    /// Asks for the log-sum-exp too.
+    pub fn lse(self, lse: ViewMut<'a>) -> Self {
+        Self { lse: Some(lse), ..self }
+    }
+
+    /// Lends u8 memory of at least [`Report::scratch_bytes`], so that the call allocates none.
+    pub fn scratch(self, scratch: ViewMut<'a>) -> Self {
+        Self { scratch: Some(scratch), ..self }
+    }
+}
+
+impl Attention<'_> {
+    /// Runs the forward pass into new buffers.
+    pub fn run(&self, device: &Device) -> Result<AttentionResult> {
+        let spec = self.check(device.location())?.spec;
+        let mut out =
+            Buffer::zeros(device, spec.dtype, &Shape::out(self.q.shape(), spec.value_dim))?;
+        let mut lse = Buffer::zeros(device, DType::F32, &Shape::lse(self.q.shape()))?;
+        let report = self.run_into(device, OutputsMut::new(out.view_mut()).lse(lse.view_mut()))?;
+        Ok(AttentionResult { out, lse, report })
+    }
+
+    /// Runs the forward pass into the caller's memory.
+    pub fn run_into(&self, device: &Device, outputs: OutputsMut<'_>) -> Result<Report> {
+        self.dispatch(device, &outputs, Action::Run)
+    }
+
+    /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.
+    pub fn prepare(&self, device: &Device, outputs: &OutputsMut<'_>) -> Result<Report> {
+        self.dispatch(device, outputs, Action::Prepare)
+    }
+
+    /// Checks the inputs for a run on `device`, and gives the shapes of `out` and `lse`.
+    pub fn output_shapes(&self, device: &Device) -> Result<(Vec<usize>, Vec<usize>)> {
+        let value_dim = self.check(device.location())?.spec.value_dim;
+        Ok((Shape::out(self.q.shape(), value_dim).to_vec(), Shape::lse(self.q.shape()).to_vec()))
+    }
+
+    fn dispatch(
+        &self,
+        device: &Device,
+        outputs: &OutputsMut<'_>,
+        action: Action,
+    ) -> Result<Report> {
+        let location = device.location();
+        let inputs = self.check(location)?;
+        let lse = outputs
+            .lse
+            .as_ref()
+            .map(|lse| operand::lse(Named("lse", &lse.view()), self.q.shape(), location));
+        let call = Forward {
+            out: self.check_out(Named("out", &outputs.out.view()), &inputs)?,
+            lse: lse.transpose()?,
+            scratch: operand::scratch(outputs.scratch.as_ref(), location)?,
+            inputs,
+        };
+        device.backend().attention(&call, action)
+    }
+}

@@ -1,0 +1,11 @@
+//! Attention, forward and backward.
+
+mod backward;
+mod check;
+mod describe;
+mod forward;
+mod offsets;
+
+pub use backward::{AttentionBackward, AttentionGradients, GradientsMut};
+pub use describe::Attention;
+pub use forward::{AttentionResult, OutputsMut};

@@ -1,0 +1,119 @@
+//! The part of an attention call that decides which code runs.
+
+use crate::error::{Result, ensure};
+use crate::tensor::DType;
+
+/// The largest head that any device takes.
+const MAX_HEAD_DIM: usize = 1024;
+
+/// A variant of attention: everything that changes the kernel, and no length or batch size.
+///
+/// A call works its spec out from its tensors. Build one by hand to compile a kernel ahead of time or
+/// to ask which kernel a chip would get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionSpec {
+    pub(crate) dtype: DType,
+    pub(crate) head_dim: usize,
+    pub(crate) value_dim: usize,
+    pub(crate) causal: bool,
+    pub(crate) window: bool,
+    pub(crate) softcap: bool,
+    pub(crate) bias: Option<DType>,
+    pub(crate) mask: bool,
+    pub(crate) alibi: bool,
+    pub(crate) dropout: bool,
+    pub(crate) packed: bool,
+    /// The scale is zero, negative or extreme, so it cannot be put off until after the row maximum.
+    pub(crate) unusual_scale: bool,
+    pub(crate) backward: bool,
+    pub(crate) deterministic: bool,
+}
+
+macro_rules! switches {
+    ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
+        $(#[$doc])*
+        #[must_use]
+        pub fn $name(self, $name: bool) -> Self {
+            Self { $name, ..self }
+        }
+    )*};
+}
+
+impl AttentionSpec {
+    /// Plain forward attention whose queries, keys and values all have `head_dim` elements a head.
+    pub fn new(dtype: DType, head_dim: usize) -> Self {
+        Self {
+            dtype,
+            head_dim,
+            value_dim: head_dim,
+            causal: false,
+            window: false,
+            softcap: false,
+            bias: None,
+            mask: false,
+            alibi: false,
+            dropout: false,
+            packed: false,
+            unusual_scale: false,
+            backward: false,
+            deterministic: false,
+        }
+    }
+
+    /// The size of a value head, where it differs from the keys'.
+    #[must_use]
+    pub fn value_dim(self, value_dim: usize) -> Self {
+        Self { value_dim, ..self }
+    }
+
+    /// The type of the additive bias, if there is one.
+    #[must_use]
+    pub fn bias(self, bias: Option<DType>) -> Self {
+        Self { bias, ..self }
+    }
+
+    switches! {
+        /// Whether a causal mask applies.
+        causal,
+        /// Whether a window applies.
+        window,
+        /// Whether scores are capped.
+        softcap,
+        /// Whether there is a boolean mask.
+        mask,
+        /// Whether there are ALiBi slopes.
+        alibi,
+        /// Whether weights are dropped.
+        dropout,
+        /// Whether sequences are packed end to end.
+        packed,
+        /// Whether this is the backward pass.
+        backward,
+        /// Whether the backward pass must give the same bits every time.
+        deterministic,
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.dtype.is_float(),
+            WrongType,
+            "q is {}; convert it to f32, f16 or bf16",
+            self.dtype
+        );
+        if let Some(bias) = self.bias {
+            ensure!(
+                bias.is_float(),
+                WrongType,
+                "bias is {bias}; convert it to f32, f16 or bf16, or pass a boolean tensor as mask"
+            );
+        }
+        for (name, size) in [("q and k have", self.head_dim), ("v has", self.value_dim)] {
+            ensure!(
+                (1..=MAX_HEAD_DIM).contains(&size),
+                InvalidInput,
+                "{name} a head size (the last axis) of {size}; it must be from 1 to {MAX_HEAD_DIM}"
+            );
+        }
+        Ok(())
+    }
+}
