@@ -1,0 +1,270 @@
+"""Checks onchip on a CUDA device, and times it beside cuDNN, FlashAttention-2 and FlexAttention.
+
+    python benchmarks/gpu.py                                 # every section
+    python benchmarks/gpu.py forward backward -d 128 -s 4096 --causal yes --json results.json
+
+A ratio above 1 means that onchip is faster. "error" is the largest error against float64, as a
+share of what is allowed. The exit status is 1 if any row failed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import onchip
+from accuracy import check
+from report import Results, Row, compare, rates
+from timing import GpuTimer, Timer, host_times
+from workload import Inputs, Shape, bind, flex, make_inputs, ours, sdpa
+
+TOKENS = 16384
+HEAD_DIMS = (64, 128, 256)
+MIXED_LENGTHS = (1203, 128, 8192, 517, 3001, 250, 1999, 1094)
+
+
+def prefill(head_dim: int, length: int, causal: bool = False) -> Shape:
+    return Shape(TOKENS // length, length, 2048 // head_dim, head_dim, causal)
+
+
+PREFILL_GRID = [
+    prefill(head_dim, length, causal)
+    for head_dim in HEAD_DIMS
+    for causal in (False, True)
+    for length in (1024, 4096, 16384)
+]
+FLEX_SHAPES = [
+    dataclasses.replace(prefill(128, 4096, True), window=1024),
+    dataclasses.replace(prefill(128, 4096, True), softcap=50.0),
+]
+PACKED_SHAPES = [
+    dataclasses.replace(shape, lengths=MIXED_LENGTHS)
+    for shape in PREFILL_GRID
+    if shape.length == TOKENS
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A section over the prefill grid."""
+
+    title: str
+    peer: SDPBackend = SDPBackend.CUDNN_ATTENTION
+    backward: bool = False
+    deterministic: bool = False
+    limits: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+_FLASH = SDPBackend.FLASH_ATTENTION
+_MMA = {"family": "mma"}
+_SMALL = {"family": "mma", "shared_memory_limit": 99 << 10}
+GRIDS = {
+    "forward": Grid("beside cuDNN"),
+    "backward": Grid("beside cuDNN", backward=True),
+    "deterministic": Grid("backward, beside cuDNN's default", backward=True, deterministic=True),
+    "mma-forward": Grid("beside FlashAttention-2", _FLASH, limits=_MMA),
+    "mma-backward": Grid("beside FlashAttention-2", _FLASH, True, limits=_MMA),
+    "mma99-forward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, limits=_SMALL),
+    "mma99-backward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, True, limits=_SMALL),
+}
+SECTIONS = (*GRIDS, "packed-forward", "packed-backward", "flex", "host", "compile")
+
+_COLD_COMPILE = """
+import sys, time, onchip
+device, head_dim, causal, backward = sys.argv[1], *map(int, sys.argv[2:])
+onchip.devices()
+start = time.perf_counter()
+report = onchip.warm("bf16", head_dim, causal=causal, backward=backward, device=device)
+print(time.perf_counter() - start, report.kernel)
+"""
+
+
+def compile_ahead(
+    shapes: Iterable[Shape],
+    backward: bool = False,
+    deterministic: bool = False,
+    device: str = "cuda",
+    **limits: Any,
+) -> None:
+    """Compiles the shapes' kernels side by side. A failure shows later, in its own row."""
+
+    def warm(variant: tuple[int, bool, bool, bool, bool, bool]) -> None:
+        names = "causal", "window", "softcap", "packed", "backward"
+        switches = dict(zip(names, variant[1:], strict=True))
+        with onchip.device_options(**limits):
+            onchip.warm("bf16", variant[0], deterministic=deterministic, device=device, **switches)
+
+    variants = {
+        (s.head_dim, s.causal, bool(s.window), bool(s.softcap), bool(s.lengths), direction)
+        for s in shapes
+        for direction in {False, backward}
+    }
+    onchip.devices()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for variant in variants:
+            pool.submit(warm, variant)
+
+
+@dataclasses.dataclass
+class Benchmark:
+    """The sections, over the shapes that the filters keep."""
+
+    results: Results
+    timer: Timer
+    head_dims: Sequence[int] | None = None
+    lengths: Sequence[int] | None = None
+    causal: bool | None = None
+    device: str = "cuda"
+
+    def run(self, name: str) -> None:
+        if name in GRIDS:
+            self.grid(name, GRIDS[name])
+        elif name.startswith("packed"):
+            self.packed(name, name.endswith("backward"))
+        else:
+            {"flex": self.flex, "host": self.host, "compile": self.compile}[name]()
+
+    def select(self, shapes: Iterable[Shape]) -> list[Shape]:
+        return [
+            shape
+            for shape in shapes
+            if (not self.head_dims or shape.head_dim in self.head_dims)
+            and (not self.lengths or shape.lengths or shape.length in self.lengths)
+            and self.causal in (None, shape.causal)
+        ]
+
+    def inputs(self, shape: Shape) -> Inputs:
+        return make_inputs(shape, torch.bfloat16, self.device)
+
+    def grid(self, name: str, grid: Grid) -> None:
+        def measure(shape: Shape) -> Row:
+            sides = ours(shape, grid.deterministic, **grid.limits), sdpa(shape, grid.peer)
+            return compare(self.timer, shape, self.inputs(shape), *sides, grid.backward)
+
+        def control(shape: Shape) -> list[float]:
+            call = bind(sdpa(shape, grid.peer), self.inputs(shape), grid.backward)
+            return self.timer.medians([call, call])
+
+        shapes = self.select(PREFILL_GRID)
+        compile_ahead(shapes, grid.backward, grid.deterministic, self.device, **grid.limits)
+        self.results.table(name, grid.title, shapes, measure, control)
+
+    def packed(self, name: str, backward: bool) -> None:
+        def dense(shape: Shape) -> Shape:
+            return dataclasses.replace(shape, batch=4, length=shape.length // 4, lengths=None)
+
+        def measure(shape: Shape) -> Row:
+            pair = shape, dense(shape)
+            inputs = [self.inputs(one) for one in pair]
+            calls = [bind(ours(s), x, backward) for s, x in zip(pair, inputs, strict=True)]
+            check(pair[1], inputs[1], calls[1])
+            error = check(shape, inputs[0], calls[0])
+            kernel = {"kernel": getattr(onchip.last_report(), "kernel", None)}
+            flops = [one.flops(backward) for one in pair]
+            return rates(self.timer.medians(calls), flops, error) | kernel
+
+        shapes = self.select(PACKED_SHAPES)
+        compile_ahead([*shapes, *map(dense, shapes)], backward, device=self.device)
+        self.results.table(name, "beside onchip's dense rate at S 4096", shapes, measure)
+
+    def flex(self) -> None:
+        def measure(shape: Shape) -> Row:
+            sides = ours(shape), flex(shape, self.device)
+            return compare(self.timer, shape, self.inputs(shape), *sides, backward=False)
+
+        shapes = self.select(FLEX_SHAPES)
+        compile_ahead(shapes, device=self.device)
+        self.results.table("flex", "forward, beside compiled FlexAttention", shapes, measure)
+
+    def host(self) -> None:
+        def measure(**options: Any) -> Row:
+            q, k, v, _ = self.inputs(Shape(1, 128, 2, 128))
+            views = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+            peer = torch.nn.functional.scaled_dot_product_attention
+            calls = [
+                functools.partial(onchip.attention, q, k, v, causal=True, **options),
+                functools.partial(peer, *views, is_causal=True),
+            ]
+            with sdpa_kernel(GRIDS["forward"].peer):
+                seconds = host_times(calls, torch.get_device_module(self.device).synchronize)
+            return {"seconds": seconds[0], "peer_seconds": seconds[1]}
+
+        def show(row: Row) -> str:
+            return f"{row['seconds'] * 1e6:7.1f}{row['peer_seconds'] * 1e6:7.1f}"
+
+        self.results.section("host", "microseconds of host time a warm call, onchip and cuDNN")
+        self.results.attempt("out", measure, show)
+        self.results.attempt("out and lse", lambda: measure(return_lse=True), show)
+
+    def compile(self) -> None:
+        def measure(head_dim: int, causal: bool, backward: bool) -> Row:
+            variant = [str(int(value)) for value in (head_dim, causal, backward)]
+            with tempfile.TemporaryDirectory() as empty:
+                child = subprocess.run(
+                    [sys.executable, "-c", _COLD_COMPILE, self.device, *variant],
+                    env=os.environ | {"ONCHIP_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"},
+                    capture_output=True,
+                    text=True,
+                )
+            if child.returncode:
+                raise RuntimeError(child.stderr[-1000:])
+            seconds, kernel = child.stdout.strip().split(" ", 1)
+            return {"seconds": float(seconds), "kernel": kernel}
+
+        self.results.section("compile", "seconds for a kernel, in a new process with no cache")
+        # Causal kernels have the most code, so they stand for both unless the filter says not.
+        causal = self.causal is not False
+        for head_dim in self.head_dims or HEAD_DIMS:
+            for backward in (False, True):
+                self.results.attempt(
+                    f"D {head_dim}{' causal' * causal} {'backward' if backward else 'forward'}",
+                    functools.partial(measure, head_dim, causal, backward),
+                    lambda row: f"{row['seconds']:7.2f}  {row['kernel']}",
+                )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("-d", "--head-dim", type=int, nargs="+", choices=HEAD_DIMS)
+    parser.add_argument("-s", "--length", type=int, nargs="+", choices=(1024, 4096, 16384))
+    parser.add_argument("--causal", choices=("yes", "no"))
+    parser.add_argument("--seconds", type=float, default=0.15, help="time to spend timing a row")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    flags = parser.parse_args(arguments)
+    if unknown := [name for name in flags.sections if name not in SECTIONS]:
+        parser.error(f"no section is called {unknown[0]}; choose from {', '.join(SECTIONS)}")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no CUDA device; benchmarks/cpu.py needs none")
+
+    machine = {
+        "device": torch.cuda.get_device_name(),
+        "onchip": onchip.__version__,
+        "PyTorch": torch.__version__,
+        "cuDNN": str(torch.backends.cudnn.version()),
+        "type": "bf16",
+    }
+    results = Results(machine, "TFLOP/s", flags.json)
+    causal = flags.causal and flags.causal == "yes"
+    benchmark = Benchmark(results, GpuTimer(flags.seconds), flags.head_dim, flags.length, causal)
+    for name in flags.sections or SECTIONS:
+        benchmark.run(name)
+    return int(results.failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

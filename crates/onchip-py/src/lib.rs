@@ -1,0 +1,27 @@
+//! The native half of the Python package: `onchip._native`.
+//!
+//! It is private to the package, whose Python half finds each array's address and keeps the array alive
+//! for the call. `python/onchip/_native.pyi` describes it to type checkers.
+
+mod attention;
+mod device;
+mod dlpack;
+mod error;
+mod merge;
+mod raw;
+mod session;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::attention::{attention, attention_backward, warm};
+    #[pymodule_export]
+    use crate::device::{Device, Report, detect};
+    #[pymodule_export]
+    use crate::dlpack::{Array, read_dlpack};
+    #[pymodule_export]
+    use crate::merge::merge;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

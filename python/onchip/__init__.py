@@ -1,0 +1,28 @@
+"""Exact FlashAttention, fitted to the chip in hand and compiled at run time.
+
+Functions take NumPy arrays, PyTorch tensors or any DLPack array, run where the data is, and return
+the same kind of array.
+"""
+
+from . import _native
+from ._attention import attention
+from ._devices import DeviceInfo, device_options, devices, set_num_threads
+from ._errors import UnsupportedError
+from ._kernels import last_report, warm
+from ._merge import merge
+from ._native import Report
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "DeviceInfo",
+    "Report",
+    "UnsupportedError",
+    "attention",
+    "device_options",
+    "devices",
+    "last_report",
+    "merge",
+    "set_num_threads",
+    "warm",
+]

@@ -1,0 +1,70 @@
+"""What onchip needs of an array library."""
+
+from __future__ import annotations
+
+import abc
+import secrets
+from typing import Any, Final
+
+Raw = tuple[int, str, int, tuple[int, ...], tuple[int, ...] | None, Any]
+"""Address, type name, location, shape, strides in elements (None: row-major) and owner.
+
+The native half trusts it: the owner must keep alive all the memory that the rest describes.
+"""
+DTYPE: Final = 1
+LOCATION: Final = 2
+SHAPE: Final = 3
+OWNER: Final = 5
+
+HOST = -1
+"""The location of ordinary memory. A CUDA device's location is its number."""
+
+SHORT_NAMES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "int32": "i32",
+    "int64": "i64",
+    "uint8": "u8",
+    "bool": "bool",
+}
+LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
+
+
+class Library(abc.ABC):
+    """Reads and makes the arrays of one library."""
+
+    name: str
+    """What its arrays are called in errors."""
+    lends_scratch = False
+    """Whether working memory on a GPU comes from `empty` too."""
+    differentiable = False
+
+    @abc.abstractmethod
+    def describe(self, name: str, array: Any) -> Raw:
+        """Finds the memory of the argument called `name`."""
+
+    @abc.abstractmethod
+    def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
+        """Makes a row-major array, with any contents, where `like` is."""
+
+    def stream(self, location: int) -> int | None:
+        """The CUDA stream on which the library's own next operation would run."""
+        return None
+
+    def deliver(self, result: Raw) -> Any:
+        """The array to return for something from `empty` whose work is queued."""
+        return result[OWNER]
+
+    def offsets_on_device(self, name: str, array: Any) -> Any:
+        """Converts integers on a GPU to int32 there. None if they are to be read to the host."""
+        return None
+
+    def draw_seed(self, like: Any) -> Any:
+        """A fresh seed for dropout: a number, or an array of one int64 where `like` is."""
+        return secrets.randbits(64)
+
+
+def place(location: int) -> str:
+    """A location as ``device=`` spells it."""
+    return "cpu" if location == HOST else f"cuda:{location}"

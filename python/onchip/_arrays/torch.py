@@ -1,0 +1,71 @@
+"""PyTorch's tensors, read through its Python API so that any version of it works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._errors import UnsupportedError
+from .base import DTYPE, HOST, LOCATION, OWNER, SHORT_NAMES, Library, Raw
+
+_NAMES = {getattr(torch, long): short for long, short in SHORT_NAMES.items()}
+_TYPES = {short: dtype for dtype, short in _NAMES.items()}
+
+# The public way builds a Stream object, which costs as much as the launch itself.
+_current_stream: Callable[[int], int] = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
+
+
+class PyTorch(Library):
+    name = "PyTorch tensor"
+    lends_scratch = True
+    differentiable = True
+
+    def describe(self, name: str, array: Any) -> Raw:
+        if array.is_cuda:
+            location = array.get_device()
+        elif array.is_cpu:
+            location = HOST
+        else:
+            raise UnsupportedError(f"{name} is on {array.device}; move it to the CPU or to CUDA")
+        if array.is_neg():
+            array = array.resolve_neg()
+        dtype = _NAMES.get(array.dtype) or str(array.dtype)
+        try:
+            return array.data_ptr(), dtype, location, array.shape, array.stride(), array
+        except RuntimeError as error:
+            raise TypeError(
+                f"{name} is not a plain strided tensor; convert a sparse or nested one, "
+                "and call onchip outside torch.func's transforms"
+            ) from error
+
+    def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
+        if dtype == like[DTYPE]:
+            array = like[OWNER].new_empty(shape)
+        else:
+            array = like[OWNER].new_empty(shape, dtype=_TYPES[dtype])
+        return array.data_ptr(), dtype, like[LOCATION], shape, None, array
+
+    def stream(self, location: int) -> int:
+        return _current_stream(location)
+
+    def offsets_on_device(self, name: str, array: Any) -> Any:
+        if not array.is_cuda:
+            return None
+        if array.dtype is torch.int32:
+            return array
+        if array.is_floating_point() or array.is_complex() or array.dtype is torch.bool:
+            raise TypeError(f"{name} is {array.dtype}; convert it to int32")
+        return array.long().clamp(0, 2**31 - 1).int()
+
+    def draw_seed(self, like: Any) -> Any:
+        # Drawn by the device's own generator, which checkpointing restores and graphs advance.
+        return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
+
+
+LIBRARY = PyTorch()

@@ -1,0 +1,185 @@
+"""Exact attention."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
+
+from . import _calls, _offsets
+from ._arrays import find_library, library_of, require
+from ._arrays.base import Library
+from ._devices import current_limits
+from ._errors import UnsupportedError
+from ._options import Options, flag, is_top_left, number, seed_value, window_sides
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Array = TypeVar("Array")
+
+
+class _Keywords(TypedDict, total=False):
+    causal: bool
+    align: Literal["bottom-right", "top-left"]
+    window: Sequence[int | None] | None
+    scale: float | None
+    softcap: float | None
+    bias: Any
+    mask: Any
+    alibi_slopes: Any
+    sinks: Any
+    dropout: float
+    seed: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    page_table: Any
+    kv_lengths: Any
+    deterministic: bool
+    batch_invariant: bool
+    device: Any
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = ..., **rest: Unpack[_Keywords]
+) -> Array: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **rest: Unpack[_Keywords]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool, **rest: Unpack[_Keywords]
+) -> Array | tuple[Array, Array]: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    align: Literal["bottom-right", "top-left"] = "bottom-right",
+    window: Sequence[int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Any = None,
+    mask: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    page_table: Any = None,
+    kv_lengths: Any = None,
+    deterministic: bool = False,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    device: Any = None,
+) -> Any:
+    """Computes exact attention without ever storing the scores. Differentiable under PyTorch.
+
+    A score is ``scale * q.k``, then capped, plus the bias, minus the ALiBi term; then the masks
+    apply. A query that sees no key gets an output of 0 and a log-sum-exp of -inf (or its sink).
+
+    Args:
+        q: ``[batch, queries, heads, head_dim]`` in float32, float16 or bfloat16, in any strides.
+        k: ``[batch, keys, kv_heads, head_dim]``. Each run of ``heads / kv_heads`` query heads
+            shares one of these heads.
+        v: ``[batch, keys, kv_heads, value_dim]``.
+        causal: Hides the keys after the diagonal.
+        align: Where the diagonal lies for `causal`, `window` and ALiBi: through the last query and
+            key, or through the first, as in PyTorch's ``is_causal``.
+        window: ``(left, right)`` keeps that many keys on each side of the diagonal, and the key on
+            it. -1 or None keeps all.
+        scale: Multiplies ``q.k``. The default is ``1 / sqrt(head_dim)``.
+        softcap: Replaces each scaled score ``s`` with ``softcap * tanh(s / softcap)``.
+        bias: Floats that broadcast to ``[batch, heads, queries, keys]``. -inf hides a key.
+        mask: Booleans that broadcast likewise. True keeps a key.
+        alibi_slopes: ``[heads]`` or ``[batch, heads]``, times the distance from the diagonal.
+        sinks: ``[heads]``: one more logit in each softmax's denominator, with no value row.
+        dropout: The chance that a weight is dropped, at least 0 and below 1.
+        seed: Fixes which weights are dropped: a number, or an array of one int64 where `q` is.
+            By default it is drawn from PyTorch's generator for tensors, and at random otherwise.
+        cu_seqlens_q: Where each sequence of a packed batch starts, and the token count last. The
+            arrays then have no batch axis. Offsets on the host are checked; on a GPU, clamped.
+        cu_seqlens_k: The same for the keys.
+        page_table: Refused: this release has no paged caches.
+        kv_lengths: Refused likewise.
+        deterministic: Makes the backward pass give the same bits every time, as the forward does.
+        batch_invariant: Refused if True: this release makes no such promise.
+        return_lse: Also returns the natural log-sum-exp, float32 ``[batch, heads, queries]``.
+        device: Sends host arrays to ``"cuda"``, ``"cuda:N"`` or ``"auto"`` and the results back.
+
+    Returns:
+        ``[batch, queries, heads, value_dim]``, of the kind and type of `q`, or ``(out, lse)``.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: A shape or value is wrong, or (`UnsupportedError`) cannot be honoured here.
+        MemoryError: Memory ran out.
+        RuntimeError: A device, its driver or its compiler is missing or failed.
+    """
+    # Defaults are recognised by identity, so that a call pays only for the options that it uses.
+    library = library_of("q", q)
+    if type(k) is not type(q) or type(v) is not type(q):
+        require(library, "k", k)
+        require(library, "v", v)
+    if page_table is not None or kv_lengths is not None or batch_invariant is not False:
+        _refuse_unsupported(page_table, kv_lengths, batch_invariant)
+    dropout = number("dropout", dropout)
+    stored_seed = None
+    if dropout or seed is not None:
+        seed, stored_seed = _choose_seed(library, q, seed)
+    options: Options = (
+        causal is True or (causal is not False and flag("causal", causal)),
+        align != "bottom-right" and is_top_left(align),
+        (None, None) if window is None else window_sides(window),
+        None if scale is None else number("scale", scale),
+        None if softcap is None else number("softcap", softcap),
+        dropout,
+        seed or 0,
+        deterministic is not False and flag("deterministic", deterministic),
+    )
+    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+        cu_seqlens_q, cu_seqlens_k = _offsets.normalise(library, cu_seqlens_q, cu_seqlens_k)
+    extras = None
+    if not (bias is mask is alibi_slopes is sinks is stored_seed is cu_seqlens_q is None):
+        arrays = bias, mask, alibi_slopes, sinks, stored_seed
+        for name, array in zip(_calls.EXTRA_NAMES, arrays, strict=False):
+            if array is not None:
+                require(library, name, array)
+        extras = (*arrays, cu_seqlens_q, cu_seqlens_k)
+    placement = None if device is None else str(device), current_limits()
+    return_lse = return_lse is not False and flag("return_lse", return_lse)
+    results = _runner(library)(q, k, v, extras, options, placement, return_lse)
+    return results if return_lse else results[0]
+
+
+@functools.cache
+def _runner(library: Library) -> Callable[..., tuple[Any, Any]]:
+    if not library.differentiable:
+        return functools.partial(_calls.attention, library)
+    from . import _autograd
+
+    return _autograd.attention
+
+
+def _refuse_unsupported(page_table: Any, kv_lengths: Any, batch_invariant: Any) -> None:
+    if page_table is not None or kv_lengths is not None:
+        raise UnsupportedError(
+            f"{'kv_lengths' if page_table is None else 'page_table'} was given, but this release "
+            "has no paged caches; gather the keys into a packed batch with cu_seqlens_k"
+        )
+    if flag("batch_invariant", batch_invariant):
+        raise UnsupportedError(
+            "batch_invariant is True, but this release does not promise the same bits "
+            "in every batch; leave it out"
+        )
+
+
+def _choose_seed(library: Library, q: Any, seed: Any) -> tuple[int, Any]:
+    """Gives the seed as a number, or as an array that the kernel reads."""
+    if seed is None:
+        seed = library.draw_seed(q)
+    return (0, seed) if find_library(seed) else (seed_value(seed), None)

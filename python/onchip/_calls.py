@@ -1,0 +1,132 @@
+"""The native calls on arrays of any library, with no autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import _native, _offsets
+from ._arrays.base import DTYPE, HOST, LOCATION, SHAPE, Library, Raw, place
+from ._devices import Limits, open_device
+from ._options import Options
+
+Queue = tuple[_native.Device, int | None, bool, Callable[[int], Raw] | None]
+"""The device, its stream, whether host arrays are sent there and back, and a source of scratch."""
+Placement = tuple[str | None, Limits]
+"""The caller's ``device=``, and the limits in force when the call was made."""
+Extras = Sequence[Any]
+"""The bias, mask, ALiBi slopes, sinks, stored seed and both offsets. Any may be None."""
+
+EXTRA_NAMES = ("bias", "mask", "alibi_slopes", "sinks", "seed", "cu_seqlens_q", "cu_seqlens_k")
+
+last_report: _native.Report | None = None
+
+
+def attention(
+    library: Library,
+    q: Any,
+    k: Any,
+    v: Any,
+    extras: Extras | None,
+    options: Options,
+    placement: Placement,
+    with_lse: bool,
+) -> tuple[Any, Any]:
+    """Returns the output, and the log-sum-exp if it is asked for."""
+    global last_report
+    inputs = _inputs(library, q, k, v, extras)
+    first = inputs[0]
+    queue = _queue(library, first, placement)
+    shape = tuple(first[SHAPE])
+    out = library.empty(first, shape[:-1] + tuple(inputs[2][SHAPE])[-1:], first[DTYPE])
+    lse = library.empty(first, _lse_shape(shape), "f32") if with_lse else None
+    last_report = _native.attention(queue, inputs, options, out, lse)
+    return library.deliver(out), lse and library.deliver(lse)
+
+
+def attention_backward(
+    library: Library,
+    arrays: Sequence[Any],
+    options: Options,
+    placement: Placement,
+    given: tuple[Any, Any, Any, Any],
+    with_bias: bool,
+    with_sinks: bool,
+) -> list[Any]:
+    """Returns the gradients of q, k, v, the bias and the sinks.
+
+    `arrays` is q, k, v and the extras; `given` is out, lse and their gradients.
+    """
+    global last_report
+    q, k, v, *extras = arrays
+    inputs = _inputs(library, q, k, v, extras)
+    bias, _, _, sinks, *_ = inputs[3] or [None] * len(EXTRA_NAMES)
+    out, lse, d_out, d_lse = given
+
+    def gradient(of: Raw) -> Raw:
+        return library.empty(of, of[SHAPE], of[DTYPE])
+
+    wanted = (
+        gradient(inputs[0]),
+        gradient(inputs[1]),
+        gradient(inputs[2]),
+        gradient(bias) if bias and with_bias else None,
+        gradient(sinks) if sinks and with_sinks else None,
+    )
+    described = (
+        library.describe("out", out),
+        library.describe("lse", lse),
+        library.describe("d_out", d_out),
+        None if d_lse is None else library.describe("d_lse", d_lse),
+    )
+    queue = _queue(library, inputs[0], placement)
+    last_report = _native.attention_backward(queue, inputs, options, described, wanted)
+    return [result and library.deliver(result) for result in wanted]
+
+
+def merge(
+    library: Library, outs: Sequence[Any], lses: Sequence[Any], placement: Placement
+) -> tuple[Any, Any]:
+    parts = [
+        (library.describe(f"outs[{index}]", out), library.describe(f"lses[{index}]", lse))
+        for index, (out, lse) in enumerate(zip(outs, lses, strict=True))
+    ]
+    first = parts[0][0]
+    queue = _queue(library, first, placement)
+    out = library.empty(first, first[SHAPE], first[DTYPE])
+    lse = library.empty(first, _lse_shape(tuple(first[SHAPE])), "f32")
+    _native.merge(queue, parts, out, lse)
+    return library.deliver(out), library.deliver(lse)
+
+
+def _inputs(
+    library: Library, q: Any, k: Any, v: Any, extras: Extras | None
+) -> tuple[Raw, Raw, Raw, list[Raw | None] | None]:
+    describe = library.describe
+    described = None
+    if extras is not None:
+        described = [
+            None if array is None else _offsets.describe(library, name, array)
+            for name, array in zip(EXTRA_NAMES, extras, strict=True)
+        ]
+    return describe("q", q), describe("k", k), describe("v", v), described
+
+
+def _lse_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Swaps tokens and heads. Slices let a wrong rank through to the native half's error."""
+    return shape[:-3] + shape[-2:-1] + shape[-3:-2]
+
+
+def _queue(library: Library, first: Raw, placement: Placement) -> Queue:
+    name, limits = placement
+    location = first[LOCATION]
+    if location == HOST:
+        device = open_device(HOST if name is None else name, limits)
+        return device, None, name is not None and device.location != HOST, None
+    if name not in (None, "auto", "cuda") and open_device(name, limits).location != location:
+        raise ValueError(
+            f"device is {name!r}, but the arrays are on {place(location)}; "
+            "only host arrays are sent elsewhere, so move them or leave device out"
+        )
+    scratch = (lambda size: library.empty(first, (size,), "u8")) if library.lends_scratch else None
+    return open_device(location, limits), library.stream(location), False, scratch

@@ -1,0 +1,117 @@
+"""Finding devices, and the limits that they are opened with."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from . import _native
+from ._options import flag, whole_number
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """What was detected about a device."""
+
+    id: str
+    """What ``device=`` takes: ``cpu`` or ``cuda:N``."""
+    name: str = ""
+    architecture: str = ""
+    families: tuple[str, ...] = ()
+    """The kernel families that it can run, best first."""
+    units: int = 0
+    """The CPU threads, or GPU multiprocessors, that a call spreads over."""
+    memory_bytes: int | None = None
+    caches: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    software: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    problem: str | None = None
+    """Why it cannot be used, if it cannot. The other details are then empty."""
+
+
+class Limits(NamedTuple):
+    """The arguments of `device_options`."""
+
+    threads: int | None = None
+    family: str | None = None
+    shared_memory_limit: int | None = None
+    memory_reuse: bool = True
+
+
+_process_limits = Limits()
+_scoped_limits: ContextVar[Limits | None] = ContextVar("onchip_limits", default=None)
+
+
+def current_limits() -> Limits:
+    """The limits that a call made here and now gets."""
+    return _scoped_limits.get() or _process_limits
+
+
+@functools.cache
+def open_device(which: int | str, limits: Limits) -> _native.Device:
+    """Opens a device, given by location or by name, once."""
+    if isinstance(which, int):
+        return _native.Device("cpu" if which < 0 else f"cuda:{which}", *limits)
+    # Every name of a device shares its one set of threads and loaded kernels.
+    return open_device(_native.Device(which, *limits).location, limits)
+
+
+def devices() -> list[DeviceInfo]:
+    """Lists the CPU and every GPU that a driver reports."""
+    limits = Limits(threads=current_limits().threads)
+    found = []
+    for name in _native.detect():
+        try:
+            fields = open_device(name, limits).info()
+        except RuntimeError as error:
+            found.append(DeviceInfo(id=name, problem=str(error)))
+        else:
+            found.append(DeviceInfo(id=name, families=tuple(fields.pop("families")), **fields))
+    return found
+
+
+def set_num_threads(threads: int | None) -> None:
+    """Caps the CPU threads that each later call in this process uses. None lifts the cap."""
+    global _process_limits
+    _process_limits = Limits(None if threads is None else whole_number("threads", threads, 1))
+
+
+@contextlib.contextmanager
+def device_options(
+    *,
+    threads: int | None = None,
+    family: str | None = None,
+    shared_memory_limit: int | None = None,
+    memory_reuse: bool | None = None,
+) -> Iterator[None]:
+    """Limits the calls that this thread makes inside a ``with`` block, and their backward passes.
+
+    What is left out stays as it is outside the block.
+
+    Args:
+        threads: Caps the CPU threads of a call.
+        family: Uses only this one of `DeviceInfo.families`. A call that it cannot serve is refused.
+        shared_memory_limit: Plans GPU kernels as if a block could have only this many bytes.
+        memory_reuse: False stops a GPU kernel's buffers from sharing memory, which rules the
+            planner out as the cause of a fault.
+    """
+    limits = current_limits()
+    if threads is not None:
+        limits = limits._replace(threads=whole_number("threads", threads, 1))
+    if family is not None:
+        if not isinstance(family, str):
+            raise TypeError(f"family is {family!r}; give a name from onchip.devices()")
+        limits = limits._replace(family=family)
+    if shared_memory_limit is not None:
+        size = whole_number("shared_memory_limit", shared_memory_limit, 1)
+        limits = limits._replace(shared_memory_limit=size)
+    if memory_reuse is not None:
+        limits = limits._replace(memory_reuse=flag("memory_reuse", memory_reuse))
+    token = _scoped_limits.set(limits)
+    try:
+        yield
+    finally:
+        _scoped_limits.reset(token)

@@ -1,0 +1,62 @@
+"""Getting kernels ready ahead of time, and learning which one ran."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _calls, _native
+from ._devices import current_limits, open_device
+from ._options import flag, whole_number
+
+
+def last_report() -> _native.Report | None:
+    """Tells which kernel served the latest attention pass, forward or backward, of any thread."""
+    return _calls.last_report
+
+
+def warm(
+    dtype: Any,
+    head_dim: int,
+    *,
+    value_dim: int | None = None,
+    causal: bool = False,
+    window: bool = False,
+    softcap: bool = False,
+    bias: Any = None,
+    mask: bool = False,
+    alibi: bool = False,
+    dropout: bool = False,
+    packed: bool = False,
+    backward: bool = False,
+    deterministic: bool = False,
+    device: Any = "auto",
+) -> _native.Report:
+    """Chooses one variant's kernel and compiles it if need be, so that no later call waits for it.
+
+    `dtype`, and `bias` if there will be one, are types, such as ``"bf16"`` or ``torch.bfloat16``.
+    The switches say which options of `attention` the calls will use. Lengths and batch sizes never
+    change the kernel. Several threads may compile at once.
+    """
+    switches = {
+        "causal": causal,
+        "window": window,
+        "softcap": softcap,
+        "mask": mask,
+        "alibi": alibi,
+        "dropout": dropout,
+        "packed": packed,
+        "backward": backward,
+        "deterministic": deterministic,
+    }
+    return _native.warm(
+        open_device(str(device), current_limits()),
+        _type_name(dtype),
+        whole_number("head_dim", head_dim, 1),
+        whole_number("value_dim", head_dim if value_dim is None else value_dim, 1),
+        None if bias is None else _type_name(bias),
+        [flag(name, value) for name, value in switches.items()],
+    )
+
+
+def _type_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
