@@ -1,0 +1,43 @@
+//! The ways in which a tensor's elements are laid out in its buffer.
+
+/// How a tensor lies in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Arrangement {
+    /// Row-major.
+    #[default]
+    Dense,
+    /// The two axes before the last change places, as in `[batch, heads, tokens, size]`.
+    Permuted,
+    /// Column-major, so that the last axis is the slowest.
+    Transposed,
+    /// Gaps after every axis, which keep rows aligned to 16 bytes if they were.
+    Padded,
+    /// A gap of one element after every element.
+    Spread,
+    /// Every stride is negative.
+    Reversed,
+    /// Row-major, one element into the buffer.
+    Shifted,
+    /// Stride 0 on each axis along which an input is constant.
+    Collapsed,
+    /// Another of the above for each tensor of a call.
+    Mixed,
+    /// The first long axis is stretched so that its last index lies beyond 2^31 elements and 4 GiB.
+    Far,
+}
+
+impl Arrangement {
+    /// Those that suit any tensor, inputs and outputs alike.
+    pub const STRIDED: [Self; 6] = [
+        Self::Permuted,
+        Self::Transposed,
+        Self::Padded,
+        Self::Spread,
+        Self::Reversed,
+        Self::Shifted,
+    ];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}

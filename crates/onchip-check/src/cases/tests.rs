@@ -1,0 +1,92 @@
+use std::collections::BTreeSet;
+
+use onchip::DType::{BF16, F16, F32};
+
+use super::recipe::Lengths;
+use super::*;
+
+fn recipes(cases: Vec<Case>) -> Vec<Recipe> {
+    let recipe = |case: Case| match case.kind {
+        Kind::Attention(recipe) => Some(*recipe),
+        _ => None,
+    };
+    cases.into_iter().filter_map(recipe).collect()
+}
+
+/// Each option's value, read back from the recipe, and how many values it must take.
+fn options(recipe: &Recipe) -> Vec<(String, usize)> {
+    let Recipe { options, staging, .. } = recipe;
+    let (packed, (queries, keys)) = match &recipe.lengths {
+        Lengths::Dense { queries, keys, .. } => (false, (*queries, *keys)),
+        Lengths::Packed(lengths) => (true, *lengths.iter().max().unwrap()),
+    };
+    vec![
+        (format!("dims {:?}", recipe.dims), 4),
+        (format!("heads {:?}", recipe.heads), 3),
+        (format!("lengths {:?}", queries.cmp(&keys)), 3),
+        (format!("packed {packed} {}", staging.host_offsets), 3),
+        (format!("causal {}", options.causal), 2),
+        (format!("align {:?}", options.align), 2),
+        (format!("window {:?}", options.window), 4),
+        (format!("scale {:?}", options.scale), 3),
+        (format!("softcap {:?}", options.softcap), 2),
+        (format!("bias {:?}", recipe.bias), 4),
+        (format!("mask {:?}", recipe.mask), 2),
+        (format!("alibi {:?}", recipe.alibi.map(|(_, per_entry)| per_entry)), 3),
+        (format!("sinks {}", recipe.sinks.is_some()), 2),
+        (format!("dropout {} {}", options.dropout.is_some(), staging.stored_seed), 3),
+        (format!("d_lse {}", recipe.d_lse), 2),
+        (format!("deterministic {}", options.deterministic), 2),
+        (format!("scratch {}", staging.scratch), 2),
+        (format!("arrangement {:?}", staging.arrangement), 4),
+    ]
+}
+
+/// For each of `groups` of cases, every option with the type as the first.
+fn table(cases: Vec<Case>, dtypes: &[DType]) -> Vec<Vec<(String, usize)>> {
+    let row = |recipe: &Recipe| {
+        assert!(recipe.backward);
+        [vec![(recipe.dtype.to_string(), dtypes.len())], options(recipe)].concat()
+    };
+    recipes(cases).iter().filter(|recipe| dtypes.contains(&recipe.dtype)).map(row).collect()
+}
+
+#[test]
+fn every_pair_of_options_meets_in_16_bits_and_again_in_f32() {
+    for dtypes in [&[BF16, F16][..], &[F32]] {
+        let rows = table(pairs::cases(), dtypes);
+        for (a, (first, first_count)) in rows[0].iter().enumerate() {
+            for (b, (second, second_count)) in rows[0].iter().enumerate().take(a) {
+                let met: BTreeSet<_> = rows.iter().map(|row| (&row[a].0, &row[b].0)).collect();
+                assert_eq!(met.len(), first_count * second_count, "{first} and {second}: {met:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_quick_cases_touch_every_option() {
+    for dtypes in [&[BF16, F16][..], &[F32]] {
+        let rows = table(pairs::cases().into_iter().filter(|case| case.quick).collect(), dtypes);
+        for (option, (name, count)) in rows[0].iter().enumerate() {
+            let values: BTreeSet<_> = rows.iter().map(|row| &row[option].0).collect();
+            assert_eq!(values.len(), *count, "{name}");
+        }
+    }
+    assert!(all().iter().all(|case| !case.quick || !case.name.starts_with("huge/")));
+}
+
+#[test]
+fn names_are_distinct() {
+    let mut names = BTreeSet::new();
+    for case in all() {
+        assert!(!case.name.contains(' ') && names.insert(case.name.clone()), "{}", case.name);
+    }
+}
+
+#[test]
+fn a_gpu_has_few_kernels_to_compile() {
+    let kernels: BTreeSet<_> = recipes(all()).iter().map(Recipe::kernel_key).collect();
+    println!("{} cases in {} variants", all().len(), kernels.len());
+    assert!(kernels.len() <= 110, "{}", kernels.len());
+}

@@ -1,0 +1,31 @@
+//! onchip's conformance suite: an f64 reference, test cases and tolerances.
+//!
+//! It sees only onchip's public API and shares no code with the kernels. [`Suite`] runs every case on a
+//! device. To judge one call of your own, describe it as a [`Problem`] and compare with its [`Expected`].
+//!
+//! ```
+//! use onchip::DType;
+//! use onchip_check::{Expected, Problem, Random};
+//!
+//! let mut random = Random::new(7);
+//! let [q, k, v] = [(); 3].map(|()| random.normal(DType::BF16, &[1, 16, 2, 64]));
+//! let expected = Expected::of(&Problem::new(q, k, v));
+//!
+//! let zeros = vec![0.0; 16 * 2 * 64];
+//! assert!(!expected.tensor("out").unwrap().compare(&zeros).passed());
+//! ```
+
+mod cases;
+mod expected;
+mod number;
+mod problem;
+mod random;
+mod reference;
+mod suite;
+mod tensor;
+
+pub use expected::{Comparison, Expected, ExpectedTensor};
+pub use problem::{Options, Problem};
+pub use random::Random;
+pub use suite::{Event, Outcome, Status, Suite, Summary, required_devices};
+pub use tensor::Tensor;

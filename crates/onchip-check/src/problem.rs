@@ -1,0 +1,151 @@
+//! One attention call, held on the host.
+
+use std::ops::Range;
+
+use onchip::{Align, Attention};
+
+use crate::tensor::Tensor;
+
+/// The options of attention that are not tensors. Each means what its method of [`Attention`] does.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Hides the keys after the diagonal.
+    pub causal: bool,
+    /// Where the diagonal lies.
+    pub align: Align,
+    /// The keys kept before and after the diagonal.
+    pub window: (Option<usize>, Option<usize>),
+    /// Multiplies `q.k`.
+    pub scale: Option<f32>,
+    /// Caps the scores.
+    pub softcap: Option<f32>,
+    /// A probability and a seed.
+    pub dropout: Option<(f32, u64)>,
+    /// Asks the backward pass for the same bits every time.
+    pub deterministic: bool,
+}
+
+impl Options {
+    /// Sets these options on a call.
+    pub fn apply<'a>(&self, call: Attention<'a>) -> Attention<'a> {
+        let call = call
+            .causal(self.causal)
+            .align(self.align)
+            .window(self.window.0, self.window.1)
+            .deterministic(self.deterministic);
+        let call = self.scale.map_or(call, |scale| call.scale(scale));
+        let call = self.softcap.map_or(call, |softcap| call.softcap(softcap));
+        self.dropout.map_or(call, |(probability, seed)| call.dropout(probability, seed))
+    }
+
+    /// The key on the diagonal of a query, which may lie outside the sequence.
+    pub(crate) fn diagonal(&self, query: usize, queries: usize, keys: usize) -> i64 {
+        match self.align == Align::TopLeft {
+            true => query as i64,
+            false => query as i64 + keys as i64 - queries as i64,
+        }
+    }
+
+    /// Whether the causal mask and the window keep a key that lies `ahead` keys after the diagonal.
+    pub(crate) fn keeps(&self, ahead: i64) -> bool {
+        let side = if ahead < 0 { self.window.0 } else { self.window.1 };
+        !(self.causal && ahead > 0) && side.is_none_or(|side| ahead.unsigned_abs() <= side as u64)
+    }
+}
+
+/// The tensors and options of a call that [`Attention`] accepts; the reference may panic on any other.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The queries.
+    pub q: Tensor,
+    /// The keys.
+    pub k: Tensor,
+    /// The values.
+    pub v: Tensor,
+    /// Added to the scores.
+    pub bias: Option<Tensor>,
+    /// Keeps the scores where it is true.
+    pub mask: Option<Tensor>,
+    /// `[heads]` or `[batch, heads]`.
+    pub alibi_slopes: Option<Tensor>,
+    /// `[heads]`.
+    pub sinks: Option<Tensor>,
+    /// `cu_seqlens_q` and `cu_seqlens_k` of a packed batch.
+    pub offsets: Option<[Vec<i32>; 2]>,
+    /// The gradient of the output. With it, the gradients are computed too.
+    pub d_out: Option<Tensor>,
+    /// The gradient of the log-sum-exp.
+    pub d_lse: Option<Tensor>,
+    /// The rest.
+    pub options: Options,
+}
+
+/// A batch entry or packed sequence. Its tokens count through all of q, and all of k.
+#[derive(Clone, Debug)]
+pub(crate) struct Sequence {
+    pub index: usize,
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+impl Problem {
+    /// Plain forward attention.
+    pub fn new(q: Tensor, k: Tensor, v: Tensor) -> Self {
+        Self {
+            q,
+            k,
+            v,
+            bias: None,
+            mask: None,
+            alibi_slopes: None,
+            sinks: None,
+            offsets: None,
+            d_out: None,
+            d_lse: None,
+            options: Options::default(),
+        }
+    }
+
+    pub(crate) fn heads(&self) -> usize {
+        self.q.axes()[2]
+    }
+
+    pub(crate) fn sequences(&self) -> Vec<Sequence> {
+        let ([batch, queries, ..], [_, keys, ..]) = (self.q.axes(), self.k.axes());
+        let count = self.offsets.as_ref().map_or(batch, |[starts, _]| starts.len() - 1);
+        let tokens = |index: usize, side: usize, length: usize| match &self.offsets {
+            Some(offsets) => offsets[side][index] as usize..offsets[side][index + 1] as usize,
+            None => index * length..(index + 1) * length,
+        };
+        let sequence = |index| Sequence {
+            index,
+            queries: tokens(index, 0, queries),
+            keys: tokens(index, 1, keys),
+        };
+        (0..count).map(sequence).collect()
+    }
+
+    pub(crate) fn out_shape(&self) -> Vec<usize> {
+        [&self.q.shape[..self.q.shape.len() - 1], &[self.v.axes()[3]]].concat()
+    }
+
+    pub(crate) fn lse_shape(&self) -> Vec<usize> {
+        lse_shape(&self.q.shape)
+    }
+
+    /// Where `lse` holds this head of this token of q.
+    pub(crate) fn lse_position(&self, token: usize, head: usize) -> usize {
+        let [_, queries, heads, _] = self.q.axes();
+        (token / queries * heads + head) * queries + token % queries
+    }
+}
+
+/// The shape of `lse` for queries, or an output, of this shape.
+pub(crate) fn lse_shape(shape: &[usize]) -> Vec<usize> {
+    let mut shape = shape[..shape.len() - 1].to_vec();
+    let rank = shape.len();
+    shape.swap(rank - 2, rank - 1);
+    shape
+}

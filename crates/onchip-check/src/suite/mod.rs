@@ -1,0 +1,183 @@
+//! Running the cases on a device.
+
+mod call;
+mod judge;
+mod outcome;
+mod placed;
+#[cfg(test)]
+mod tests;
+mod trial;
+mod variant;
+mod wide;
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use onchip::{DeviceId, DeviceOptions, ErrorKind, Location, Result};
+use rayon::prelude::*;
+
+pub use outcome::{Event, Outcome, Status, Summary};
+
+use crate::cases::{self, Case, Kind};
+use crate::expected::Expected;
+use judge::Findings;
+use trial::{Pass, Settings, Trial};
+use variant::Variant;
+
+/// Cases whose right answers are held in memory at once, for each thread that works them out.
+const CASES_PER_THREAD: usize = 8;
+
+/// The kinds of device, such as `cuda`, that `ONCHIP_REQUIRE` lists. Their absence is a failure, not a skip.
+pub fn required_devices() -> Vec<String> {
+    let list = std::env::var("ONCHIP_REQUIRE").unwrap_or_default().to_lowercase();
+    list.split(',').map(str::trim).filter(|kind| !kind.is_empty()).map(Into::into).collect()
+}
+
+/// A choice of cases, and of how to run them. The default is all of them, in every kernel family.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Suite {
+    /// Runs only this kernel family.
+    pub family: Option<String>,
+    /// Runs only the cases whose name contains one of these; all, if there are none.
+    pub filters: Vec<String>,
+    /// Runs a small subset that still touches every option, for use under a memory checker.
+    pub quick: bool,
+    /// Leaves out the backward pass.
+    pub forward_only: bool,
+    /// How many runs of each `same-bits/` case must agree, if more than the two that every case gets.
+    pub repeat: usize,
+    /// What the device is opened with, besides the family.
+    pub device_options: DeviceOptions,
+}
+
+impl Suite {
+    /// The names of the chosen cases.
+    pub fn case_names(&self) -> Vec<String> {
+        self.cases().into_iter().map(|case| case.name).collect()
+    }
+
+    /// Runs the chosen cases. It is an error only if the device cannot be opened.
+    pub fn run(&self, device: DeviceId, tell: &mut dyn FnMut(Event<'_>)) -> Result<Summary> {
+        let variants = variant::open(device, &self.device_options, self.family.as_deref())?;
+        let cases = self.cases();
+        if variants.iter().any(|variant| variant.device.location() != Location::Host) {
+            tell(Event::Progress(&format!("compiling the kernels of {} cases", cases.len())));
+            let start = Instant::now();
+            self.warm(&cases, &variants);
+            tell(Event::Progress(&format!("compiled in {:.1?}", start.elapsed())));
+        }
+        let mut summary = Summary { cases_not_run: cases.len(), ..Summary::default() };
+        for group in cases.chunks(CASES_PER_THREAD * rayon::current_num_threads()) {
+            let solve = |case| {
+                let trial = Trial::new(case, self.settings(case));
+                (case, trial.solve(), trial)
+            };
+            for (case, expected, trial) in group.par_iter().map(solve).collect::<Vec<_>>() {
+                summary.cases_not_run -= 1;
+                if !self.run_case(case, &trial, expected.as_ref(), &variants, &mut summary, tell) {
+                    return Ok(summary);
+                }
+            }
+        }
+        Ok(summary)
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let named = |case: &Case| self.filters.iter().any(|text| case.name.contains(text));
+        let chosen =
+            |case: &Case| (case.quick || !self.quick) && (self.filters.is_empty() || named(case));
+        cases::all().into_iter().filter(chosen).collect()
+    }
+
+    fn settings(&self, case: &Case) -> Settings {
+        let runs = if case.is_about_bits() { self.repeat.max(2) } else { 2 };
+        Settings { backward: !self.forward_only, tight: self.quick, runs }
+    }
+
+    /// Compiles on all cores, one case for each kernel.
+    fn warm(&self, cases: &[Case], variants: &[Variant]) {
+        let (mut seen, mut jobs) = (HashSet::new(), Vec::new());
+        for case in cases {
+            let Kind::Attention(recipe) = &case.kind else { continue };
+            for variant in variants.iter().filter(|variant| takes(variant, case)) {
+                for backward in [true, false] {
+                    let wanted = !backward || (recipe.backward && !self.forward_only);
+                    if wanted && seen.insert((recipe.kernel_key(), &variant.label, backward)) {
+                        jobs.push((case, variant, backward));
+                    }
+                }
+            }
+        }
+        jobs.into_iter().par_bridge().for_each(|(case, variant, backward)| {
+            let settings = self.settings(case);
+            // The case itself reports the error, with its name.
+            let _ = Trial::new(case, settings).warm(&variant.device, backward, settings);
+        });
+    }
+
+    /// Returns whether the device can still be used.
+    fn run_case(
+        &self,
+        case: &Case,
+        trial: &Trial<'_>,
+        expected: Option<&Expected>,
+        variants: &[Variant],
+        summary: &mut Summary,
+        tell: &mut dyn FnMut(Event<'_>),
+    ) -> bool {
+        let mut earlier: Vec<(&str, &str, Findings)> = Vec::new();
+        for variant in variants.iter().filter(|variant| takes(variant, case)) {
+            tell(Event::Starting { case: &case.name, family: &variant.label });
+            let mut settings = self.settings(case);
+            if variant.twin.is_some() {
+                settings.runs = 2;
+            }
+            let mut usable = true;
+            trial.run(&variant.device, expected, settings, &mut |pass| {
+                usable &= !pass.2.as_ref().is_err_and(|error| error.kind() == ErrorKind::Driver);
+                let twin = earlier.iter().find(|(label, name, _)| {
+                    Some(*label) == variant.twin.as_deref() && *name == pass.0
+                });
+                let outcome = Outcome {
+                    case: case.name.clone(),
+                    family: variant.label.clone(),
+                    pass: pass.0,
+                    kernel: pass.1.kernel.clone(),
+                    status: status(&pass, variant, twin.map(|(.., findings)| findings)),
+                    nearest: pass.1.nearest,
+                };
+                tell(Event::Finished(&outcome));
+                summary.outcomes.push(outcome);
+                earlier.push((&variant.label, pass.0, pass.1));
+            });
+            if !usable {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+fn takes(variant: &Variant, case: &Case) -> bool {
+    variant.twin.is_none() || case.is_about_bits()
+}
+
+fn status((_, findings, result): &Pass, variant: &Variant, twin: Option<&Findings>) -> Status {
+    match (result, twin) {
+        (Err(error), _) => match error.kind() {
+            ErrorKind::Unsupported if !variant.serves_all => Status::Skipped(error.to_string()),
+            ErrorKind::OutOfMemory => Status::Skipped(error.to_string()),
+            _ => Status::Failed(error.to_string()),
+        },
+        _ if !findings.faults.is_empty() => Status::Failed(findings.faults.join("; ")),
+        (_, Some(twin)) if twin.images != findings.images => match twin.kernel == findings.kernel {
+            true => Status::Failed("the bits differ with memory reuse on and off".into()),
+            false => Status::Skipped(
+                "within tolerance, but other tiles fit without reuse, so bits were not compared"
+                    .into(),
+            ),
+        },
+        _ => Status::Passed,
+    }
+}

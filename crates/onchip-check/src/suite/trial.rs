@@ -1,0 +1,203 @@
+//! One case with its data and right answers, ready for any device.
+
+use onchip::{Device, ErrorKind, Location, Merge, Report, Result};
+
+use super::call::{Action, Call};
+use super::judge::{Findings, Judge};
+use super::placed::{Placed, Placer};
+use super::wide;
+use crate::cases::{Arrangement, BadOffsets, Case, Kind, MergeRecipe, Recipe};
+use crate::expected::Expected;
+use crate::problem::Problem;
+use crate::random::Random;
+use crate::tensor::Tensor;
+
+/// Elements of NaN on each side of a tensor: a whole number of any alignment that a kernel may want.
+const MARGIN: usize = 512;
+
+/// What a run of the suite asks of each case.
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    pub backward: bool,
+    /// Tensors fill their buffers, so that a memory checker sees any step outside them.
+    pub tight: bool,
+    /// How many runs must give the same bits.
+    pub runs: usize,
+}
+
+/// A pass's name, what was found in it, and whether it ran to its end.
+pub(super) type Pass = (&'static str, Findings, Result<()>);
+
+pub(super) enum Trial<'c> {
+    Attention { recipe: &'c Recipe, problem: Box<Problem> },
+    Merge { recipe: &'c MergeRecipe, parts: Vec<[Tensor; 2]> },
+    WideBatch,
+}
+
+impl<'c> Trial<'c> {
+    pub fn new(case: &'c Case, settings: Settings) -> Self {
+        let mut random = Random::named(&case.name);
+        match &case.kind {
+            Kind::Attention(recipe) => {
+                let mut problem = Box::new(recipe.problem(&mut random));
+                if !settings.backward {
+                    (problem.d_out, problem.d_lse) = (None, None);
+                }
+                Self::Attention { recipe, problem }
+            }
+            Kind::Merge(recipe) => Self::Merge { recipe, parts: recipe.parts(&mut random) },
+            Kind::WideBatch => Self::WideBatch,
+        }
+    }
+
+    /// The reference's results, where it has any.
+    pub fn solve(&self) -> Option<Expected> {
+        match self {
+            Self::Attention { recipe, problem } => (recipe.bad_offsets
+                != Some(BadOffsets::Senseless))
+            .then(|| Expected::against(problem, recipe.yardstick())),
+            Self::Merge { parts, .. } => Some(Expected::of_merge(parts)),
+            Self::WideBatch => None,
+        }
+    }
+
+    /// Compiles the kernels of one pass. Any error will come again when the case runs.
+    pub fn warm(&self, device: &Device, backward: bool, settings: Settings) -> Result<()> {
+        let Self::Attention { recipe, problem } = self else { return Ok(()) };
+        if recipe.staging.arrangement == Arrangement::Far || (backward && problem.d_out.is_none()) {
+            return Ok(());
+        }
+        let call = Call::new(problem, recipe.staging, placer(device, settings))?;
+        let mut saved = call.forward_outputs()?;
+        match backward {
+            false => call.forward(&mut saved, Action::Prepare),
+            true => call.backward(&saved, &mut call.backward_outputs()?, Action::Prepare),
+        }
+        .map(drop)
+    }
+
+    /// Runs each pass in turn, and hands it to `report` at once.
+    pub fn run(
+        &self,
+        device: &Device,
+        expected: Option<&Expected>,
+        settings: Settings,
+        report: &mut dyn FnMut(Pass),
+    ) {
+        let placer = placer(device, settings);
+        let judge = |answers| Judge { expected, answers, runs: settings.runs };
+        match self {
+            Self::Attention { recipe, problem } => match Call::new(problem, recipe.staging, placer)
+            {
+                Ok(call) if recipe.bad_offsets.is_some() && device.location() == Location::Host => {
+                    report(pass("forward", |findings| refuses_offsets(&call, findings)));
+                }
+                Ok(call) => attention(&call, recipe, problem, judge(&recipe.answers), report),
+                Err(error) => report(("forward", Findings::default(), Err(error))),
+            },
+            Self::Merge { recipe, parts } => report(pass("merge", |findings| {
+                let placer = Placer { arrangement: recipe.arrangement, ..placer };
+                merge(placer, parts, judge(&recipe.answers), findings)
+            })),
+            Self::WideBatch => {
+                let name = if settings.backward { "backward" } else { "forward" };
+                report(pass(name, |findings| wide::run(device, settings.backward, findings)));
+            }
+        }
+    }
+}
+
+fn placer(device: &Device, settings: Settings) -> Placer<'_> {
+    let margin = if settings.tight { 0 } else { MARGIN };
+    Placer { device, arrangement: Arrangement::Dense, only: &[], margin }
+}
+
+fn pass(name: &'static str, run: impl FnOnce(&mut Findings) -> Result<()>) -> Pass {
+    let mut findings = Findings::default();
+    let result = run(&mut findings);
+    (name, findings, result)
+}
+
+fn attention(
+    call: &Call<'_>,
+    recipe: &Recipe,
+    problem: &Problem,
+    mut judge: Judge<'_>,
+    report: &mut dyn FnMut(Pass),
+) {
+    if judge.expected.is_none() {
+        judge.runs = 1;
+    }
+    let mut saved = Vec::new();
+    let forward = pass("forward", |findings| {
+        saved = call.forward_outputs()?;
+        judged(call, judge, &mut saved, findings, |outputs, action| call.forward(outputs, action))
+    });
+    let sound = forward.1.faults.is_empty() && forward.2.is_ok();
+    let ran = forward.2.is_ok();
+    report(forward);
+    if problem.d_out.is_none() || !ran {
+        return;
+    }
+    if !recipe.options.deterministic {
+        judge.runs = 1;
+    }
+    report(pass("backward", |findings| {
+        // A fault in the forward pass is not to hide whether the backward pass has one of its own.
+        if let Some(expected) = judge.expected.filter(|_| !sound) {
+            let results = ["out", "lse"].into_iter().filter_map(|name| expected.tensor(name));
+            saved =
+                results.map(|x| call.placer.input(x.name, &x.rounded())).collect::<Result<_>>()?;
+        }
+        let launch = |outputs: &mut [Placed], action| call.backward(&saved, outputs, action);
+        judged(call, judge, &mut call.backward_outputs()?, findings, launch)
+    }));
+}
+
+fn judged(
+    call: &Call<'_>,
+    judge: Judge<'_>,
+    outputs: &mut Vec<Placed>,
+    findings: &mut Findings,
+    launch: impl Fn(&mut [Placed], Action) -> Result<Report>,
+) -> Result<()> {
+    let report = launch(outputs, Action::Prepare)?;
+    findings.kernel = report.kernel().into();
+    outputs.extend(call.scratch(&report)?);
+    judge.run(outputs, findings, |outputs| launch(outputs, Action::Run).map(drop))
+}
+
+fn refuses_offsets(call: &Call<'_>, findings: &mut Findings) -> Result<()> {
+    match call.forward(&mut call.forward_outputs()?, Action::Run) {
+        Ok(_) => findings.faults.push("bad offsets in host memory were accepted".into()),
+        Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
+
+fn merge(
+    placer: Placer<'_>,
+    parts: &[[Tensor; 2]],
+    judge: Judge<'_>,
+    findings: &mut Findings,
+) -> Result<()> {
+    let place = |(index, [out, lse]): (usize, &[Tensor; 2])| {
+        Ok((
+            placer.input(&format!("outs[{index}]"), out)?,
+            placer.input(&format!("lses[{index}]"), lse)?,
+        ))
+    };
+    let placed = parts.iter().enumerate().map(place).collect::<Result<Vec<_>>>()?;
+    let views = placed.iter().map(|(out, lse)| Ok((out.view()?, lse.view()?)));
+    let merge = Merge::new(views.collect::<Result<Vec<_>>>()?);
+    let [out, lse] = &parts[0];
+    let mut outputs = [
+        placer.output("out", out.dtype, &out.shape)?,
+        placer.output("lse", lse.dtype, &lse.shape)?,
+    ];
+    judge.run(&mut outputs, findings, |outputs| {
+        let (out, lse) = outputs.split_at_mut(1);
+        merge.run_into(placer.device, out[0].view_mut()?, lse[0].view_mut()?)
+    })
+}

@@ -1,0 +1,70 @@
+//! Tensors on the host.
+
+use onchip::{Buffer, DType, Result};
+
+use crate::number::round;
+
+/// A row-major tensor of floats or booleans (0 and 1). Its values are ones that its type holds exactly.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) values: Vec<f32>,
+}
+
+impl Tensor {
+    /// Rounds `value(position)` to `dtype` for each row-major position.
+    pub fn from_fn(dtype: DType, shape: &[usize], mut value: impl FnMut(usize) -> f32) -> Self {
+        let values = (0..shape.iter().product()).map(|at| round(value(at), dtype)).collect();
+        Self { dtype, shape: shape.to_vec(), values }
+    }
+
+    /// Copies a buffer of floats or booleans.
+    pub fn read(buffer: &Buffer) -> Result<Self> {
+        let values = match buffer.dtype() {
+            DType::Bool => buffer.to_vec::<bool>()?.into_iter().map(f32::from).collect(),
+            _ => buffer.to_f32()?,
+        };
+        Ok(Self { dtype: buffer.dtype(), shape: buffer.shape().to_vec(), values })
+    }
+
+    /// The values, in row-major order.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// Replaces each value with `value(index, old value)`; the index has four axes, as in [`Self::axes`].
+    pub(crate) fn edit(&mut self, mut value: impl FnMut([usize; 4], f32) -> f32) {
+        let [_, b, c, d] = self.axes();
+        for (at, slot) in self.values.iter_mut().enumerate() {
+            let index = [at / d / c / b, at / d / c % b, at / d % c, at % d];
+            *slot = round(value(index, *slot), self.dtype);
+        }
+    }
+
+    pub(crate) fn fill(&mut self, value: f32) {
+        self.values.fill(round(value, self.dtype));
+    }
+
+    /// The shape, with axes of size 1 put first to make four.
+    pub(crate) fn axes(&self) -> [usize; 4] {
+        let mut axes = [1; 4];
+        axes[4 - self.shape.len()..].copy_from_slice(&self.shape);
+        axes
+    }
+
+    /// The row-major position of an index, when axes of size 1 broadcast.
+    pub(crate) fn position(&self, index: [usize; 4]) -> usize {
+        let step = |at, (size, index)| at * size + if size == 1 { 0 } else { index };
+        self.axes().into_iter().zip(index).fold(0, step)
+    }
+
+    pub(crate) fn at(&self, index: [usize; 4]) -> f32 {
+        self.values[self.position(index)]
+    }
+
+    /// What an index of `[batch, head, query, _]` selects: one value for each key, or one for all.
+    pub(crate) fn row(&self, [batch, head, query]: [usize; 3]) -> &[f32] {
+        &self.values[self.position([batch, head, query, 0])..][..self.axes()[3]]
+    }
+}

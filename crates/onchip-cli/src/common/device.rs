@@ -1,0 +1,57 @@
+//! The flags that choose a device.
+
+use std::num::NonZeroUsize;
+
+use onchip::{Device, DeviceId, DeviceOptions};
+
+use super::{Error, Result, warn};
+
+/// For clap: `#[command(flatten)]`.
+#[derive(clap::Args, Clone, Debug)]
+pub struct DeviceArgs {
+    /// Where to run: auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceId,
+    /// Use at most this many CPU threads
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Use only this kernel family; `onchip devices` lists them
+    #[arg(long, value_name = "NAME")]
+    pub family: Option<String>,
+}
+
+impl DeviceArgs {
+    /// The limits that the flags set, but for the family.
+    pub fn limits(&self) -> DeviceOptions {
+        self.threads.into_iter().fold(DeviceOptions::new(), |options, n| options.threads(n.get()))
+    }
+
+    /// Opens the device, with a warning if `auto` has to pass over a GPU.
+    pub fn open(&self) -> Result<Device> {
+        let options = self.family.iter().fold(self.limits(), |options, name| options.family(name));
+        let device = Device::open(self.device, &options)
+            .map_err(|error| Error::from(error).about(format_args!("--device {}", self.device)))?;
+        if self.device == DeviceId::Auto && device.id() == DeviceId::Cpu {
+            for gpu in DeviceId::detect().into_iter().filter(|&id| id != DeviceId::Cpu) {
+                match Device::open(gpu, &DeviceOptions::new()) {
+                    Ok(_) => warn(format_args!(
+                        "running on the CPU; pass --device {gpu} to use that GPU"
+                    )),
+                    Err(error) => warn(format_args!(
+                        "running on the CPU, since {gpu} cannot be used: {error}"
+                    )),
+                }
+            }
+        }
+        Ok(device)
+    }
+}
+
+/// Every device that was detected. With no CUDA device, the first is listed too, to tell why it is missing.
+pub fn candidates() -> Vec<DeviceId> {
+    let mut ids = DeviceId::detect();
+    if !ids.contains(&DeviceId::Cuda(0)) {
+        ids.push(DeviceId::Cuda(0));
+    }
+    ids
+}

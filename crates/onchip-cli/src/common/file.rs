@@ -1,0 +1,75 @@
+//! Reading input files, and writing output files whole or not at all.
+
+use std::fs;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use super::{Error, Result};
+
+/// The bytes of a file.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).map_err(|error| {
+        Error::input(format!("cannot read {}: {error}; check the path", path.display()))
+    })
+}
+
+/// Fails if `path` could not be written, so that a command can say so before it does long work.
+pub fn check_writable(path: &Path) -> Result<()> {
+    match is_stream(path) {
+        true => Ok(()),
+        false => draft(path).map(drop).map_err(|error| cannot_write(path, &error)),
+    }
+}
+
+/// Replaces the file with `parts`, one after another. After any failure, what was there is still there.
+pub fn write_whole(path: &Path, parts: &[&[u8]]) -> Result<()> {
+    let fill = |file: &fs::File| {
+        let mut writer = BufWriter::new(file);
+        parts.iter().try_for_each(|part| writer.write_all(part))?;
+        writer.flush()
+    };
+    let write = || {
+        if is_stream(path) {
+            return fill(&fs::File::options().write(true).open(path)?);
+        }
+        let (draft, target) = draft(path)?;
+        fill(draft.as_file())?;
+        draft.as_file().sync_all()?;
+        draft.persist(target).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|error| cannot_write(path, &error))
+}
+
+/// A pipe or a device is written to, never replaced.
+fn is_stream(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir())
+}
+
+/// An empty file beside the one that `path` leads to, with the permissions that one has or would get.
+fn draft(path: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    if target.is_dir() || target.file_name().is_none() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let create = |path: &Path| fs::File::create_new(path);
+    let draft = tempfile::Builder::new()
+        .prefix(".onchip-")
+        .make_in(folder.unwrap_or(Path::new(".")), create)?;
+    if let Ok(old) = fs::metadata(&target) {
+        if old.permissions().readonly() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        draft.as_file().set_permissions(old.permissions())?;
+    }
+    Ok((draft, target))
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> Error {
+    Error::input(format!(
+        "cannot write {}: {error}; name a file in a folder that exists, has room and may be written to",
+        path.display()
+    ))
+}

@@ -1,0 +1,10 @@
+//! What every subcommand shares.
+
+pub mod device;
+mod error;
+pub mod file;
+mod print;
+pub mod size;
+
+pub use error::{Error, Result, Verdict, exit_code};
+pub use print::{Printer, note, warn};
