@@ -61,6 +61,17 @@ impl DropoutStream {
     pub fn keeps(&self, query_word: u32, key_word: u32) -> bool {
         mix32(query_word.wrapping_add(key_word)) >= self.threshold
     }
+
+    /// All that [`key_word`](Self::key_word) needs, for kernels that hold one stream in each lane.
+    pub(crate) fn key_salt(&self) -> u32 {
+        self.key_key
+    }
+
+    /// A stream that decides as the one with this salt does, given that one's query words.
+    #[inline(always)]
+    pub(crate) fn from_key_salt(key_key: u32, threshold: u32) -> Self {
+        Self { query_key: 0, key_key, threshold }
+    }
 }
 
 /// One step of SplitMix64.

@@ -1,9 +1,45 @@
 //! Number formats, mask arithmetic and CPU kernels for onchip, without `std` or an allocator.
+//!
+//! Each kernel runs on one thread, over scratch memory that its caller lends. A desktop spreads
+//! [`Block`]s over its cores; a microcontroller runs them in a loop:
+//!
+//! ```
+//! use onchip_core::{Kernels, Outputs, Sequence, Tensor, TensorMut, Tiling};
+//!
+//! // Two queries that weigh two keys equally. Shapes are [tokens, heads, head size].
+//! let (q, v) = ([0.0_f32; 2], [1.0_f32, 3.0]);
+//! let (q, v) = (Tensor::new(&q, [2, 1, 1]).unwrap(), Tensor::new(&v, [2, 1, 1]).unwrap());
+//! let sequence = Sequence::new(q, q, v, 1.0);
+//!
+//! let tiling = Tiling::new(1, 1).rows(16).keys(16);
+//! let mut scratch = [0.0; 4096];
+//! assert!(tiling.forward_scratch() <= scratch.len());
+//!
+//! let mut out = [0.0_f32; 2];
+//! let outputs = Outputs { out: TensorMut::new(&mut out, [2, 1, 1]).unwrap(), lse: None };
+//! for block in sequence.blocks(&tiling) {
+//!     Kernels::portable().forward(&sequence, &tiling, &block, &outputs, &mut scratch);
+//! }
+//! assert_eq!(out, [2.0, 2.0]);
+//! ```
 
 #![cfg_attr(not(test), no_std)]
 
+mod attention;
 mod band;
+mod ceiling;
 mod dropout;
+mod kernels;
+mod math;
+mod product;
+mod simd;
+mod tensor;
+mod tile;
 
+pub use attention::{
+    BiasPatch, Block, Gradients, InOrder, Outputs, Partial, Sequence, Tiling, Turns, Upstream,
+};
 pub use band::{Align, Band};
 pub use dropout::{Dropout, DropoutStream};
+pub use kernels::{Family, Kernels};
+pub use tensor::{Element, Format, Tensor, TensorMut};

@@ -1,22 +1,80 @@
-//! The CPU back end.
+//! The CPU back end: it cuts a call into blocks, and spreads onchip-core's kernels over threads.
 
+mod backward;
+mod ceilings;
+mod detect;
+mod forward;
 mod memory;
+mod merge;
+mod pool;
+mod report;
+mod schedule;
+mod scratch;
+mod tasks;
+mod tensors;
+mod tiles;
 
 use std::time::{Duration, Instant};
 
+use onchip_core::Kernels;
+
+use self::detect::Machine;
+use self::tiles::Tiles;
 use super::{Backend, Memory};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::spec::call::{Action, Backward, Forward, Merge};
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
 use crate::tensor::{DType, Location};
 
+/// More threads than cores are used if asked for, but only up to this many.
+const MOST_THREADS: usize = 256;
+
+/// What a device runs its calls with.
+#[derive(Clone, Copy)]
+struct Engine {
+    machine: &'static Machine,
+    kernels: Kernels,
+    threads: usize,
+}
+
 pub(crate) struct Cpu {
+    engine: Engine,
     info: DeviceInfo,
 }
 
 impl Cpu {
-    pub fn open(_options: &DeviceOptions) -> Result<Self> {
-        Ok(Self { info: DeviceInfo::default() })
+    pub fn open(options: &DeviceOptions) -> Result<Self> {
+        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse } = options;
+        ensure!(
+            shared_memory_limit.is_none(),
+            Unsupported,
+            "a CPU has no shared memory to limit; leave shared_memory_limit out, or use a GPU"
+        );
+        ensure!(
+            *memory_reuse,
+            Unsupported,
+            "a CPU has no planned shared memory; leave memory_reuse on, or use a GPU"
+        );
+        let machine = Machine::get();
+        let families: Vec<_> = machine.kernels.iter().map(|k| k.family().name()).collect();
+        let chosen = family.as_deref().map_or(Ok(0), |wanted| {
+            families.iter().position(|&name| name == wanted).ok_or_else(|| {
+                let known = families.join(" or ");
+                error!(Unsupported, "this CPU has no kernel family {wanted:?}; use {known}")
+            })
+        })?;
+        let threads = threads.map_or(machine.cores, |n| n.min(machine.cores.max(MOST_THREADS)));
+        let caches = ["L1", "L2", "L3"].into_iter().zip(machine.caches);
+        let info = DeviceInfo {
+            name: machine.name.clone(),
+            architecture: std::env::consts::ARCH.into(),
+            families,
+            units: threads,
+            memory_bytes: machine.memory_bytes,
+            caches: caches.filter_map(|(name, bytes)| Some((name, bytes?))).collect(),
+            ..DeviceInfo::default()
+        };
+        Ok(Self { engine: Engine { machine, kernels: machine.kernels[chosen], threads }, info })
     }
 }
 
@@ -43,23 +101,29 @@ impl Backend for Cpu {
         Ok(start.elapsed())
     }
 
+    /// Every type is widened to f32, so all have the same ceilings.
     fn measure_ceilings(&self, _dtype: DType) -> Result<Ceilings> {
-        Err(error!(Unsupported, "this build has no CPU kernels"))
+        ceilings::measure(self.engine)
     }
 
-    fn warm(&self, _spec: &AttentionSpec) -> Result<Report> {
-        Err(error!(Unsupported, "this build has no CPU kernels"))
+    /// The kernels are built in, so all there is to get ready is the threads.
+    fn warm(&self, spec: &AttentionSpec) -> Result<Report> {
+        pool::run(self.engine.threads, &|_| {});
+        let tiles = Tiles::largest(self.engine, spec);
+        let scratch = scratch::Needs::new(self.engine.threads, tiles.scratch_floats(spec), []);
+        Ok(report::report(self.engine, spec, tiles, scratch.bytes()))
     }
 
-    fn attention(&self, _call: &Forward, _action: Action) -> Result<Report> {
-        Err(error!(Unsupported, "this build has no CPU kernels"))
+    fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
+        forward::run(self.engine, call, action)
     }
 
-    fn attention_backward(&self, _call: &Backward, _action: Action) -> Result<Report> {
-        Err(error!(Unsupported, "this build has no CPU kernels"))
+    fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report> {
+        backward::run(self.engine, call, action)
     }
 
-    fn merge(&self, _call: &Merge) -> Result<()> {
-        Err(error!(Unsupported, "this build has no CPU kernels"))
+    fn merge(&self, call: &Merge) -> Result<()> {
+        merge::run(self.engine, call);
+        Ok(())
     }
 }

@@ -1,0 +1,259 @@
+//! The forward pass: an online softmax over tiles of keys.
+
+use super::keys::{KeyTile, with_rows};
+use super::rows::Span;
+use super::scores::Scorer;
+use super::sequence::pieces;
+use super::{Block, Sequence, Tiling};
+use crate::TensorMut;
+use crate::math::exp;
+use crate::product::{Extent, Then, multiply_transposed};
+use crate::simd::Simd;
+use crate::tile::{Arena, Tile};
+
+/// Keys that are read in place must stay cached between their prefetch and their use, even when their
+/// stride sends them all to a few cache sets.
+const KEYS_IN_PLACE: usize = 32;
+
+/// Where a sequence's results go.
+#[derive(Clone, Copy, Debug)]
+pub struct Outputs<'a> {
+    /// `[queries, heads, value_dim]`.
+    pub out: TensorMut<'a>,
+    /// The natural log-sum-exp, `[queries, heads, 1]`.
+    pub lse: Option<TensorMut<'a>>,
+}
+
+pub(crate) struct Workspace<'a> {
+    scorer: Scorer<'a>,
+    v: KeyTile<'a>,
+    scores: Tile<'a>,
+    state: State<'a>,
+}
+
+/// The softmax so far, for each row of a block.
+struct State<'a> {
+    maxima: &'a mut [f32],
+    /// The sums of the weights, which are relative to the maxima.
+    totals: &'a mut [f32],
+    /// The sums of the weighted values.
+    values: Tile<'a>,
+    /// What a rise of the maximum has just done to a strip's earlier weights.
+    decays: &'a mut [f32],
+}
+
+impl<'a> Workspace<'a> {
+    #[inline]
+    pub(super) fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+        Self {
+            scorer: Scorer::new(tiling, arena),
+            v: KeyTile::new(tiling, tiling.value_dim, arena),
+            scores: arena.tile(tiling.keys, tiling.strip),
+            state: State::new(tiling, arena),
+        }
+    }
+
+    fn attend<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, tiling: &Tiling, block: &Block) {
+        let (rows, few_rows) = (Span::of_block(sequence, block), sequence.has_few_rows());
+        self.state.reset(rows.len);
+        self.scorer.load(s, sequence, rows);
+        let tile_keys = if few_rows { tiling.keys.min(KEYS_IN_PLACE) } else { tiling.keys };
+        for tile in pieces(sequence.keys_seen(rows.queries(), &block.keys), tile_keys) {
+            for strip in rows.parts(tiling.strip) {
+                let Some(visit) = self.scorer.visit(s, sequence, strip, block.kv_head, &tile)
+                else {
+                    continue;
+                };
+                self.scorer.score(s, sequence, strip, &visit, &mut self.scores, None);
+                self.state.weigh(s, strip, visit.keys.len(), &mut self.scores);
+                self.scorer.drop_out(s, sequence, strip, &visit.keys, &mut self.scores);
+
+                let columns = sequence.value_dim();
+                let extent = Extent { rows: strip.len, columns, depth: visit.keys.len() };
+                let (weights, then) =
+                    (self.scores.rows_from(0), Then::AddToScaled(self.state.decays));
+                let out = &mut self.state.values.below(strip.offset);
+                if few_rows {
+                    with_rows!(self.v.in_place(s, &sequence.v, &visit), |v| {
+                        multiply_transposed(s, extent, weights, v, out, then)
+                    });
+                } else {
+                    let v = self.v.copied(s, &sequence.v, &visit);
+                    multiply_transposed(s, extent, weights, v, out, then);
+                }
+            }
+        }
+    }
+}
+
+impl<'a> State<'a> {
+    #[inline]
+    fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+        Self {
+            maxima: arena.floats(tiling.padded_rows()),
+            totals: arena.floats(tiling.padded_rows()),
+            values: arena.tile(tiling.rows, tiling.value_dim),
+            decays: arena.floats(tiling.strip),
+        }
+    }
+
+    fn reset(&mut self, rows: usize) {
+        self.maxima.fill(f32::NEG_INFINITY);
+        self.totals.fill(0.0);
+        self.values.fill(0..rows, 0.0);
+    }
+
+    /// Turns a strip's scores into weights, and takes them into the maxima and totals.
+    fn weigh<S: Simd>(&mut self, s: S, strip: Span, keys: usize, scores: &mut Tile<'_>) {
+        s.enter(
+            #[inline(always)]
+            || {
+                for lane in s.steps(strip.len) {
+                    let (row, mut scores) = (strip.offset + lane, scores.column(s, lane, keys));
+                    let before = s.load(self.maxima, row);
+                    let mut highs = [before; 4];
+                    for key in (0..keys / 4).map(|index| 4 * index) {
+                        for (step, high) in highs.iter_mut().enumerate() {
+                            *high = s.max(*high, scores.get(key + step));
+                        }
+                    }
+                    let mut high = s.max(s.max(highs[0], highs[1]), s.max(highs[2], highs[3]));
+                    for key in keys - keys % 4..keys {
+                        high = s.max(high, scores.get(key));
+                    }
+                    // While a row has seen no key, -inf minus itself must not make NaN.
+                    let base = s.if_less(high, s.splat(f32::MIN), s.zero(), high);
+                    let mut total = s.zero();
+                    for key in 0..keys {
+                        let weight = exp(s, s.sub(scores.get(key), base));
+                        total = s.add(total, weight);
+                        scores.set(key, weight);
+                    }
+                    let decay = exp(s, s.sub(before, base));
+                    s.store(self.decays, lane, decay);
+                    s.store(self.maxima, row, high);
+                    s.store(self.totals, row, s.mul_add(s.load(self.totals, row), decay, total));
+                }
+            },
+        );
+    }
+
+    /// Takes in a row's softmax over other keys; `values` has been read into whole vectors.
+    #[inline(always)]
+    fn absorb<S: Simd>(&mut self, s: S, row: usize, (maximum, total): (f32, f32), values: &[f32]) {
+        let (mine, theirs) = self.raise(row, maximum, total);
+        let sums = self.values.row_mut(row);
+        for at in s.steps(values.len()) {
+            let added = s.mul(s.load(values, at), s.splat(theirs));
+            s.store(sums, at, s.mul_add(s.load(sums, at), s.splat(mine), added));
+        }
+    }
+
+    /// Joins another maximum and total into a row's, and tells what that does to the weights of each side.
+    fn raise(&mut self, row: usize, maximum: f32, total: f32) -> (f32, f32) {
+        let high = self.maxima[row].max(maximum);
+        let base = if high == f32::NEG_INFINITY { 0.0 } else { high };
+        let (mine, theirs) = (libm::expf(self.maxima[row] - base), libm::expf(maximum - base));
+        self.maxima[row] = high;
+        self.totals[row] = self.totals[row] * mine + total * theirs;
+        (mine, theirs)
+    }
+
+    fn finish<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        rows: Span,
+        outputs: &Outputs<'_>,
+    ) {
+        let columns = sequence.value_dim();
+        s.enter(
+            #[inline(always)]
+            || {
+                for (index, row) in rows.rows().enumerate() {
+                    let saw_nothing = self.totals[index] == 0.0;
+                    let decay = match &sequence.sinks {
+                        Some(sinks) => self.raise(index, sinks.get((0, row.1), 0), 1.0).0,
+                        None => 1.0,
+                    };
+                    let (total, values) = (self.totals[index], self.values.row_mut(index));
+                    let divisor = s.splat(total / decay);
+                    for at in s.steps(columns) {
+                        let mean = s.div(s.load(values, at), divisor);
+                        s.store(values, at, if saw_nothing { s.zero() } else { mean });
+                    }
+                    outputs.out.write(s, row, 0, &values[..columns]);
+                    if let Some(lse) = &outputs.lse {
+                        lse.set(row, 0, self.maxima[index] + libm::logf(total));
+                    }
+                }
+            },
+        );
+    }
+}
+
+pub(crate) fn run<S: Simd>(
+    s: S,
+    sequence: &Sequence<'_>,
+    tiling: &Tiling,
+    block: &Block,
+    outputs: &Outputs<'_>,
+    scratch: &mut [f32],
+) {
+    let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
+    workspace.attend(s, sequence, tiling, block);
+    workspace.state.finish(s, sequence, Span::of_block(sequence, block), outputs);
+}
+
+/// A share holds a row's weighted values, then its maximum and its total. Keeping those two apart, and
+/// not as a log-sum-exp, loses nothing when the scores are large.
+pub(crate) fn run_share<S: Simd>(
+    s: S,
+    sequence: &Sequence<'_>,
+    tiling: &Tiling,
+    block: &Block,
+    (shares, share): (&TensorMut<'_>, usize),
+    scratch: &mut [f32],
+) {
+    let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
+    workspace.attend(s, sequence, tiling, block);
+    let (state, columns) = (workspace.state, sequence.value_dim());
+    s.enter(
+        #[inline(always)]
+        || {
+            for (index, row) in block.rows.clone().enumerate() {
+                shares.write(s, (row, share), 0, &state.values.row(index)[..columns]);
+                shares.set((row, share), columns, state.maxima[index]);
+                shares.set((row, share), columns + 1, state.totals[index]);
+            }
+        },
+    );
+}
+
+pub(crate) fn join_shares<S: Simd>(
+    s: S,
+    sequence: &Sequence<'_>,
+    tiling: &Tiling,
+    block: &Block,
+    (shares, outputs): (&TensorMut<'_>, &Outputs<'_>),
+    scratch: &mut [f32],
+) {
+    let Workspace { mut state, scorer, .. } = Workspace::new(tiling, &mut Arena::new(scratch));
+    let (shares, columns) = (shares.written(), sequence.value_dim());
+    let values = &mut scorer.staging.data[..columns.next_multiple_of(S::LANES)];
+    values.fill(0.0);
+    state.reset(block.rows.len());
+    s.enter(
+        #[inline(always)]
+        || {
+            for (index, row) in block.rows.clone().enumerate() {
+                for at in (0..shares.shape()[1]).map(|share| (row, share)) {
+                    shares.read(s, at, 0, &mut values[..columns]);
+                    let softmax = (shares.get(at, columns), shares.get(at, columns + 1));
+                    state.absorb(s, index, softmax, values);
+                }
+            }
+        },
+    );
+    state.finish(s, sequence, Span::of_block(sequence, block), outputs);
+}

@@ -1,0 +1,108 @@
+//! Which query and head each row of a block is, and rows stored as columns.
+
+use core::ops::Range;
+
+use super::sequence::pieces;
+use super::{Block, Sequence, Tiling};
+use crate::Tensor;
+use crate::simd::{MAX_LANES, Simd};
+use crate::tensor::Rows;
+use crate::tile::{Arena, Tile};
+
+/// Consecutive rows of some interleaved heads: a block, or a strip of one.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    first_head: usize,
+    heads: usize,
+    /// The first row, counted in the sequence.
+    start: usize,
+    /// The first row, counted in the block.
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Span {
+    pub fn of_block(sequence: &Sequence<'_>, block: &Block) -> Self {
+        let heads = sequence.group();
+        let (start, len) = (block.rows.start, block.rows.len());
+        Self { first_head: block.kv_head * heads, heads: heads.max(1), start, offset: 0, len }
+    }
+
+    pub fn of_head(head: usize, queries: Range<usize>) -> Self {
+        Self { first_head: head, heads: 1, start: queries.start, offset: 0, len: queries.len() }
+    }
+
+    /// Consecutive parts of `size` rows.
+    pub fn parts(self, size: usize) -> impl Iterator<Item = Self> {
+        pieces(0..self.len, size).map(move |part| Self {
+            start: self.start + part.start,
+            offset: self.offset + part.start,
+            len: part.len(),
+            ..self
+        })
+    }
+
+    /// The query and head of each row.
+    #[inline(always)]
+    pub fn rows(self) -> impl Iterator<Item = (usize, usize)> {
+        let (mut query, mut head) = (self.start / self.heads, self.start % self.heads);
+        (0..self.len).map(move |_| {
+            let row = (query, self.first_head + head);
+            (query, head) = if head + 1 == self.heads { (query + 1, 0) } else { (query, head + 1) };
+            row
+        })
+    }
+
+    pub fn queries(self) -> Range<usize> {
+        match self.len {
+            0 => 0..0,
+            len => self.start / self.heads..(self.start + len).div_ceil(self.heads),
+        }
+    }
+
+    /// Whether all these rows are one and the same row of `tensor`.
+    pub fn shares_row_of(self, tensor: &Tensor<'_>) -> bool {
+        (self.queries().len() == 1 || tensor.repeats(0)) && (self.heads == 1 || tensor.repeats(1))
+    }
+}
+
+/// A block's rows of one tensor, transposed strip by strip so that each row lies in a lane.
+pub(super) struct Columns<'a> {
+    tile: Tile<'a>,
+    strip: usize,
+    /// The tile's rows for each strip.
+    height: usize,
+}
+
+impl<'a> Columns<'a> {
+    #[inline]
+    pub fn new(tiling: &Tiling, length: usize, arena: &mut Arena<'a>) -> Self {
+        let (strip, height) = (tiling.strip, length.next_multiple_of(MAX_LANES));
+        Self { tile: arena.tile(tiling.rows.div_ceil(strip) * height, strip), strip, height }
+    }
+
+    /// Copies `block` in by way of `staging`. Spare lanes get zeros.
+    pub fn load<S: Simd>(
+        &mut self,
+        s: S,
+        tensor: &Tensor<'_>,
+        block: Span,
+        staging: &mut Tile<'_>,
+    ) {
+        for lanes in block.parts(S::LANES) {
+            staging.load(s, tensor, lanes.rows());
+            staging.fill(lanes.len..S::LANES, 0.0);
+            let mut strip = self.tile.below(lanes.offset / self.strip * self.height);
+            strip.set_columns(s, lanes.offset % self.strip, staging, tensor.shape()[2]);
+        }
+    }
+
+    pub fn strip(&self, strip: Span) -> Rows<'_, f32> {
+        self.tile.rows_from(strip.offset / self.strip * self.height)
+    }
+
+    /// The tile that starts with the strip in which `lanes` lie, and their column in it.
+    pub fn around(&mut self, lanes: Span) -> (Tile<'_>, usize) {
+        (self.tile.below(lanes.offset / self.strip * self.height), lanes.offset % self.strip)
+    }
+}

@@ -1,0 +1,275 @@
+//! Scores with every option applied. All passes get them here, and so agree to the last bit.
+
+use core::ops::Range;
+
+use super::keys::{KeyTile, Visit, with_rows};
+use super::rows::{Columns, Span};
+use super::sequence::FEW_ROWS;
+use super::terms::Terms;
+use super::{Sequence, Tiling};
+use crate::DropoutStream;
+use crate::math::tanh;
+use crate::product::{Extent, Then, dot_rows, multiply};
+use crate::simd::{MAX_LANES, Simd};
+use crate::tile::{Arena, Tile};
+
+/// A block's queries, and what turns them and a tile of keys into scores.
+pub(super) struct Scorer<'a> {
+    strip: usize,
+    q: Columns<'a>,
+    /// The queries as they are, when there are few.
+    few_q: Tile<'a>,
+    pub k: KeyTile<'a>,
+    terms: Terms<'a>,
+    /// A vector's worth of rows on their way to being transposed.
+    pub staging: Tile<'a>,
+    /// For each row, how many queries it comes after the first of its strip.
+    positions: &'a mut [f32],
+    slopes: &'a mut [f32],
+    query_words: &'a mut [u32],
+    key_salts: &'a mut [u32],
+}
+
+impl<'a> Scorer<'a> {
+    #[inline]
+    pub fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+        let rows = tiling.padded_rows();
+        Self {
+            strip: tiling.strip,
+            q: Columns::new(tiling, tiling.head_dim, arena),
+            few_q: arena.tile(FEW_ROWS, tiling.head_dim),
+            k: KeyTile::new(tiling, tiling.head_dim, arena),
+            terms: Terms::new(tiling, arena),
+            staging: arena.tile(MAX_LANES, tiling.head_dim.max(tiling.value_dim)),
+            positions: arena.floats(rows),
+            slopes: arena.floats(rows),
+            query_words: arena.words(rows),
+            key_salts: arena.words(rows),
+        }
+    }
+
+    pub fn load<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, block: Span) {
+        self.k.clear();
+        if sequence.has_few_rows() {
+            self.few_q.load(s, &sequence.q, block.rows());
+        } else {
+            self.q.load(s, &sequence.q, block, &mut self.staging);
+        }
+        let spare = block.len..block.len.next_multiple_of(S::LANES);
+        self.positions[spare.clone()].fill(0.0);
+        for strip in block.parts(self.strip) {
+            let first = strip.queries().start;
+            for (position, (query, _)) in
+                self.positions[strip.offset..].iter_mut().zip(strip.rows())
+            {
+                *position = (query - first) as f32;
+            }
+        }
+        if let Some(slopes) = &sequence.alibi_slopes {
+            self.slopes[spare.clone()].fill(0.0);
+            for (slope, (_, head)) in self.slopes.iter_mut().zip(block.rows()) {
+                *slope = slopes.get((0, head), 0);
+            }
+        }
+        if let Some((dropout, batch)) = sequence.dropout {
+            self.query_words[spare.clone()].fill(0);
+            self.key_salts[spare].fill(0);
+            for (row, (query, head)) in block.rows().enumerate() {
+                let stream = dropout.stream(batch, head as u32);
+                self.query_words[row] = stream.query_word(query as u32);
+                self.key_salts[row] = stream.key_salt();
+            }
+        }
+    }
+
+    /// The keys of `tile` that `strip` needs, if any. Must come before each call of `score`.
+    pub fn visit<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        kv_head: usize,
+        tile: &Range<usize>,
+    ) -> Option<Visit> {
+        let mut keys = sequence.keys_seen(strip.queries(), tile);
+        if !keys.is_empty() {
+            keys = self.terms.load(s, sequence, strip, keys);
+        }
+        (!keys.is_empty()).then(|| Visit { kv_head, tile: tile.clone(), keys })
+    }
+
+    /// Writes one row of `scores` for each key, with -inf where it is hidden. Under a softcap,
+    /// `cap_slopes` gets the cap's derivative.
+    pub fn score<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        visit: &Visit,
+        scores: &mut Tile<'_>,
+        cap_slopes: Option<&mut Tile<'_>>,
+    ) {
+        let (keys, scale) = (&visit.keys, sequence.scale);
+        let extent = Extent { rows: keys.len(), columns: strip.len, depth: sequence.head_dim() };
+        if sequence.has_few_rows() {
+            let q = self.few_q.rows_from(0);
+            let (k, v, head) = (sequence.k, sequence.v, visit.kv_head);
+            let (start, ahead) = (keys.start, visit.tile.len());
+            with_rows!(self.k.in_place(s, &sequence.k, visit), |rows| {
+                dot_rows(
+                    s,
+                    extent,
+                    (rows, q),
+                    scale,
+                    scores,
+                    #[inline(always)]
+                    |key| {
+                        v.prefetch(s, (start + key, head), 0..v.shape()[2]);
+                        k.prefetch(s, (start + key + ahead, head), 0..k.shape()[2]);
+                    },
+                )
+            });
+        } else {
+            let k = self.k.copied(s, &sequence.k, visit);
+            multiply(s, extent, k, self.q.strip(strip), scores, Then::Store(scale));
+        }
+        if let Some(softcap) = sequence.softcap {
+            cap(s, softcap, extent, scores, cap_slopes);
+        }
+        self.terms.apply(s, strip.len, keys, scores);
+        let diagonal = sequence.band.diagonal(sequence.queries(), sequence.keys());
+        // How far the first key lies after the one on which the strip's first query sits.
+        let lead = keys.start as i64 - strip.queries().start as i64 - diagonal;
+        if sequence.alibi_slopes.is_some() {
+            self.subtract_alibi(s, strip, lead, keys.len(), scores);
+        }
+        self.hide_outside_band(s, sequence, strip, lead, keys.len(), scores);
+    }
+
+    fn subtract_alibi<S: Simd>(
+        &self,
+        s: S,
+        strip: Span,
+        lead: i64,
+        keys: usize,
+        scores: &mut Tile<'_>,
+    ) {
+        s.enter(
+            #[inline(always)]
+            || {
+                for lane in s.steps(strip.len) {
+                    let position = s.load(self.positions, strip.offset + lane);
+                    let slope = s.load(self.slopes, strip.offset + lane);
+                    let mut scores = scores.column(s, lane, keys);
+                    for key in 0..keys {
+                        let ahead = s.sub(s.splat((lead + key as i64) as f32), position);
+                        let distance = s.max(ahead, s.sub(s.zero(), ahead));
+                        scores.set(key, s.sub(scores.get(key), s.mul(slope, distance)));
+                    }
+                }
+            },
+        );
+    }
+
+    /// Touches only the keys that lie on an edge of the band.
+    fn hide_outside_band<S: Simd>(
+        &self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        lead: i64,
+        keys: usize,
+        scores: &mut Tile<'_>,
+    ) {
+        let side = |keys: usize| keys.min(i32::MAX as usize) as i64;
+        let within = |key: i64| key.clamp(0, keys as i64) as usize;
+        let last_position = strip.queries().len() as i64 - 1;
+        // Key `n` is seen from the positions `earliest + n` to `latest + n`.
+        let earliest = sequence.band.right.map_or(i64::MIN / 2, |right| lead - side(right));
+        let latest = sequence.band.left.map_or(i64::MAX / 2, |left| lead + side(left));
+        let (left_edge, right_edge) =
+            (0..within(last_position - latest), within(1 - earliest)..keys);
+        if left_edge.is_empty() && right_edge.is_empty() {
+            return;
+        }
+        s.enter(
+            #[inline(always)]
+            || {
+                let hidden = s.splat(f32::NEG_INFINITY);
+                for lane in s.steps(strip.len) {
+                    let position = s.load(self.positions, strip.offset + lane);
+                    let mut scores = scores.column(s, lane, keys);
+                    for key in left_edge.clone() {
+                        let latest = s.splat((latest + key as i64) as f32);
+                        scores.set(key, s.if_less(latest, position, hidden, scores.get(key)));
+                    }
+                    for key in right_edge.clone() {
+                        let earliest = s.splat((earliest + key as i64) as f32);
+                        scores.set(key, s.if_less(position, earliest, hidden, scores.get(key)));
+                    }
+                }
+            },
+        );
+    }
+
+    /// Multiplies each weight by what dropout makes of it: 0 or the gain.
+    pub fn drop_out<S: Simd>(
+        &self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        keys: &Range<usize>,
+        weights: &mut Tile<'_>,
+    ) {
+        let Some((dropout, _)) = sequence.dropout else { return };
+        let (threshold, gain) = (dropout.threshold(), dropout.gain());
+        s.enter(
+            #[inline(always)]
+            || {
+                for lane in s.steps(strip.len) {
+                    let (mut words, mut salts) = ([0; MAX_LANES], [0; MAX_LANES]);
+                    let lanes = strip.offset + lane..strip.offset + lane + S::LANES;
+                    words[..S::LANES].copy_from_slice(&self.query_words[lanes.clone()]);
+                    salts[..S::LANES].copy_from_slice(&self.key_salts[lanes]);
+                    let mut weights = weights.column(s, lane, keys.len());
+                    for (row, key) in keys.clone().enumerate() {
+                        let mut factors = [0.0; MAX_LANES];
+                        // The compiler vectorises this, so the generator keeps its one definition.
+                        for lane in 0..S::LANES {
+                            let stream = DropoutStream::from_key_salt(salts[lane], threshold);
+                            let kept = stream.keeps(words[lane], stream.key_word(key as u32));
+                            factors[lane] = if kept { gain } else { 0.0 };
+                        }
+                        weights.set(row, s.mul(weights.get(row), s.load(&factors, 0)));
+                    }
+                }
+            },
+        );
+    }
+}
+
+fn cap<S: Simd>(
+    s: S,
+    softcap: f32,
+    extent: Extent,
+    scores: &mut Tile<'_>,
+    mut slopes: Option<&mut Tile<'_>>,
+) {
+    s.enter(
+        #[inline(always)]
+        || {
+            let (cap, inverse, one) = (s.splat(softcap), s.splat(softcap.recip()), s.splat(1.0));
+            for lane in s.steps(extent.columns) {
+                let mut scores = scores.column(s, lane, extent.rows);
+                let mut slopes = slopes.as_mut().map(|slopes| slopes.column(s, lane, extent.rows));
+                for key in 0..extent.rows {
+                    let share = tanh(s, s.mul(scores.get(key), inverse));
+                    scores.set(key, s.mul(share, cap));
+                    if let Some(slopes) = &mut slopes {
+                        slopes.set(key, s.mul(s.sub(one, share), s.add(one, share)));
+                    }
+                }
+            }
+        },
+    );
+}

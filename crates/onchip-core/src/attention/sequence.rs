@@ -1,0 +1,127 @@
+//! One sequence's inputs, and the blocks that its work is cut into.
+
+use core::ops::Range;
+
+use super::Tiling;
+use crate::{Band, Dropout, Tensor};
+
+/// With no more rows than this, lanes run along the head and not across the queries.
+pub(super) const FEW_ROWS: usize = 8;
+
+/// The inputs of one batch entry. Kernels panic if the shapes disagree.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sequence<'a> {
+    /// `[queries, heads, head_dim]`.
+    pub q: Tensor<'a>,
+    /// `[keys, kv_heads, head_dim]`.
+    pub k: Tensor<'a>,
+    /// `[keys, kv_heads, value_dim]`.
+    pub v: Tensor<'a>,
+    /// Multiplies `q.k`.
+    pub scale: f32,
+    /// The causal mask and the window.
+    pub band: Band,
+    /// Replaces each scaled score `s` with `softcap * tanh(s / softcap)`.
+    pub softcap: Option<f32>,
+    /// `[queries, heads, keys]`, added to the scores.
+    pub bias: Option<Tensor<'a>>,
+    /// Booleans, `[queries, heads, keys]`.
+    pub mask: Option<Tensor<'a>>,
+    /// `[1, heads, 1]`.
+    pub alibi_slopes: Option<Tensor<'a>>,
+    /// `[1, heads, 1]`.
+    pub sinks: Option<Tensor<'a>>,
+    /// The dropout, and this sequence's place in its batch.
+    pub dropout: Option<(Dropout, u32)>,
+}
+
+/// What one call of a kernel works on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// The KV head.
+    pub kv_head: usize,
+    /// With `group` query heads to a KV head, row `r` is query `r / group` of head `r % group`.
+    pub rows: Range<usize>,
+    /// The keys to visit, as far as the band allows.
+    pub keys: Range<usize>,
+}
+
+impl<'a> Sequence<'a> {
+    /// Every query attends to every key.
+    pub fn new(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, scale: f32) -> Self {
+        Self {
+            q,
+            k,
+            v,
+            scale,
+            band: Band::default(),
+            softcap: None,
+            bias: None,
+            mask: None,
+            alibi_slopes: None,
+            sinks: None,
+            dropout: None,
+        }
+    }
+
+    /// Blocks that cover all the work, in an order that the backward pass accepts.
+    pub fn blocks(&self, tiling: &Tiling) -> impl Iterator<Item = Block> + use<> {
+        let (rows, keys, height) = (self.rows(), self.keys(), tiling.rows);
+        (0..self.k.shape()[1]).flat_map(move |kv_head| {
+            (0..rows.div_ceil(height).max(1)).rev().map(move |index| Block {
+                kv_head,
+                rows: index * height..rows.min((index + 1) * height),
+                keys: 0..keys,
+            })
+        })
+    }
+
+    pub(super) fn queries(&self) -> usize {
+        self.q.shape()[0]
+    }
+
+    pub(super) fn keys(&self) -> usize {
+        self.k.shape()[0]
+    }
+
+    pub(super) fn head_dim(&self) -> usize {
+        self.q.shape()[2]
+    }
+
+    pub(super) fn value_dim(&self) -> usize {
+        self.v.shape()[2]
+    }
+
+    /// The query heads that share a KV head.
+    pub(super) fn group(&self) -> usize {
+        self.q.shape()[1] / self.k.shape()[1]
+    }
+
+    /// The rows of each KV head.
+    pub(super) fn rows(&self) -> usize {
+        self.queries() * self.group()
+    }
+
+    /// Decided for the whole sequence, so that every pass rounds a score in the same way.
+    pub(super) fn has_few_rows(&self) -> bool {
+        self.rows() <= FEW_ROWS
+    }
+
+    /// The part of `keys` that the band shows to any of `queries`.
+    pub(super) fn keys_seen(&self, queries: Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        overlap(&self.band.keys_seen(queries, self.queries(), self.keys()), keys)
+    }
+}
+
+pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    let start = a.start.max(b.start);
+    start..a.end.min(b.end).max(start)
+}
+
+/// Cuts `range` at every multiple of `size`.
+pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let indices =
+        if range.is_empty() { 0..0 } else { range.start / size..range.end.div_ceil(size) };
+    indices.map(move |index| overlap(&(index * size..(index + 1) * size), &range))
+}

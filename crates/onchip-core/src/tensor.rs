@@ -1,0 +1,377 @@
+//! The caller's strided tensors, and the copies between them and rows of f32.
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+use half::{bf16, f16};
+
+use crate::simd::Simd;
+
+/// How an element is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Format {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    BF16,
+    /// One byte that reads as what a mask adds to a score: 0 if it is set, and -inf if not.
+    Mask,
+}
+
+impl Format {
+    const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+            Self::Mask => 1,
+        }
+    }
+}
+
+/// A type that a [`Tensor`] can borrow a slice of.
+pub trait Element: Copy + sealed::Sealed {
+    /// How it is stored.
+    const FORMAT: Format;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($type:ty => $format:ident),*) => {$(
+        impl sealed::Sealed for $type {}
+        impl Element for $type {
+            const FORMAT: Format = Format::$format;
+        }
+    )*};
+}
+
+elements!(f32 => F32, f16 => F16, bf16 => BF16, bool => Mask);
+
+/// Reads one vector of floats as f32.
+///
+/// # Safety
+/// `LANES` elements at `from` must be readable.
+#[inline(always)]
+pub(crate) unsafe fn read_vector<S: Simd, E: Element>(s: S, from: *const E) -> S::Vector {
+    // SAFETY: the format is that of `E`, and the caller vouches for the memory.
+    unsafe {
+        match E::FORMAT {
+            Format::F32 => s.read_f32(from.cast()),
+            Format::F16 => s.read_f16(from.cast()),
+            Format::BF16 => s.read_bf16(from.cast()),
+            Format::Mask => unreachable!("a mask is not read as vectors"),
+        }
+    }
+}
+
+/// Borrowed elements with the axes `[token, head, column]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor<'a> {
+    first: *mut u8,
+    format: Format,
+    shape: [usize; 3],
+    /// In bytes.
+    steps: [isize; 3],
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Tensor<'a> {
+    /// Borrows a row-major tensor, if `data` has as many elements as `shape`.
+    pub fn new<E: Element>(data: &'a [E], shape: [usize; 3]) -> Option<Self> {
+        Self::dense(data.as_ptr().cast_mut(), data.len(), shape)
+    }
+
+    fn dense<E: Element>(first: *mut E, count: usize, shape: [usize; 3]) -> Option<Self> {
+        let token = shape[1].checked_mul(shape[2])?;
+        let strides = [token as isize, shape[2] as isize, 1];
+        // SAFETY: these are exactly the elements of the slice that the caller has borrowed.
+        (shape[0].checked_mul(token)? == count)
+            .then(|| unsafe { Self::from_raw_parts(first.cast(), E::FORMAT, shape, strides) })
+    }
+
+    /// Borrows elements at any strides, counted in elements. A stride of 0 broadcasts.
+    ///
+    /// # Safety
+    /// Every element that `shape` and `strides` reach must be aligned, readable and unchanged for `'a`.
+    #[inline]
+    pub unsafe fn from_raw_parts(
+        first: *const u8,
+        format: Format,
+        shape: [usize; 3],
+        strides: [isize; 3],
+    ) -> Self {
+        let steps = strides.map(|stride| stride.wrapping_mul(format.size() as isize));
+        Self { first: first.cast_mut(), format, shape, steps, borrow: PhantomData }
+    }
+
+    /// The number of tokens, heads and columns.
+    pub fn shape(&self) -> [usize; 3] {
+        self.shape
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Whether every index of `axis` reaches the same elements.
+    pub(crate) fn repeats(&self, axis: usize) -> bool {
+        self.steps[axis] == 0 || self.shape[axis] == 1
+    }
+
+    /// Where the elements `columns` of a row start, once they are known to exist.
+    #[inline(always)]
+    fn address(&self, (token, head): (usize, usize), columns: Range<usize>) -> *mut u8 {
+        assert!(token < self.shape[0] && head < self.shape[1] && columns.end <= self.shape[2]);
+        let [tokens, heads, step] = self.steps;
+        let offset =
+            token as isize * tokens + head as isize * heads + columns.start as isize * step;
+        self.first.wrapping_offset(offset)
+    }
+
+    #[inline(always)]
+    fn has_dense_rows(&self) -> bool {
+        self.steps[2] == self.format.size() as isize
+    }
+
+    /// One element of the row `(token, head)`.
+    #[inline]
+    pub(crate) fn get(&self, row: (usize, usize), column: usize) -> f32 {
+        // SAFETY: `address` has checked that the element is one of this tensor's.
+        unsafe { read_one(self.format, self.address(row, column..column + 1)) }
+    }
+
+    /// Fills `to` from the row `(token, head)`, starting at `column`.
+    #[inline(always)]
+    pub(crate) fn read<S: Simd>(&self, s: S, row: (usize, usize), column: usize, to: &mut [f32]) {
+        let from = self.address(row, column..column + to.len());
+        // SAFETY: `address` has checked that `to.len()` elements follow, a column's step apart.
+        unsafe {
+            let done = match self.format {
+                _ if !self.has_dense_rows() => 0,
+                Format::F32 => read_vectors::<S, f32>(s, from.cast(), to),
+                Format::F16 => read_vectors::<S, f16>(s, from.cast(), to),
+                Format::BF16 => read_vectors::<S, bf16>(s, from.cast(), to),
+                Format::Mask => {
+                    let bytes = core::slice::from_raw_parts(from, to.len());
+                    to.iter_mut().zip(bytes).for_each(|(to, &byte)| *to = mask_term(byte));
+                    to.len()
+                }
+            };
+            if done < to.len() {
+                let rest = from.offset(done as isize * self.steps[2]);
+                gather(self.format, rest, self.steps[2], &mut to[done..]);
+            }
+        }
+    }
+
+    /// Asks for the elements `columns` of a row ahead of their use. The row need not exist.
+    #[inline(always)]
+    pub(crate) fn prefetch<S: Simd>(&self, s: S, row: (usize, usize), columns: Range<usize>) {
+        if self.has_dense_rows() && row.0 < self.shape[0] {
+            let bytes = columns.len() * self.format.size();
+            let first = self.address(row, columns);
+            let lines = (first.addr() % 64 + bytes).div_ceil(64);
+            (0..lines).for_each(|line| s.prefetch(first.wrapping_add(64 * line)));
+        }
+    }
+
+    /// The rows `tokens` of one head where they lie, if they are whole vectors of `E`.
+    pub(crate) fn rows<S: Simd, E: Element>(
+        &self,
+        tokens: Range<usize>,
+        head: usize,
+    ) -> Option<Rows<'a, E>> {
+        let columns = self.shape[2];
+        let fits = self.format == E::FORMAT && self.has_dense_rows();
+        (fits && columns.is_multiple_of(S::LANES) && tokens.end <= self.shape[0]).then(|| Rows {
+            first: self.address((tokens.start, head), 0..columns).cast_const().cast(),
+            pitch: self.steps[0] / size_of::<E>() as isize,
+            count: tokens.len(),
+            columns,
+            borrow: PhantomData,
+        })
+    }
+}
+
+/// A [`Tensor`] of floats that can be written. Like a shared `Cell`, it can be copied but not sent.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMut<'a>(Tensor<'a>);
+
+impl<'a> TensorMut<'a> {
+    /// Borrows a row-major tensor, if `data` has as many floats as `shape`.
+    pub fn new<E: Element>(data: &'a mut [E], shape: [usize; 3]) -> Option<Self> {
+        let tensor = Tensor::dense(data.as_mut_ptr(), data.len(), shape);
+        tensor.filter(|_| E::FORMAT != Format::Mask).map(Self)
+    }
+
+    /// Borrows elements at any strides, counted in elements.
+    ///
+    /// # Safety
+    /// Every element that `shape` and `strides` reach must be aligned and writable for `'a`. Tensors on
+    /// other threads may cover the same elements only while the kernels that are given them touch
+    /// different ones, or take turns; each kernel says which it touches.
+    #[inline]
+    pub unsafe fn from_raw_parts(
+        first: *mut u8,
+        format: Format,
+        shape: [usize; 3],
+        strides: [isize; 3],
+    ) -> Self {
+        // SAFETY: the caller's promise covers reading.
+        Self(unsafe { Tensor::from_raw_parts(first, format, shape, strides) })
+    }
+
+    /// The number of tokens, heads and columns.
+    pub fn shape(&self) -> [usize; 3] {
+        self.0.shape
+    }
+
+    /// For reading back what has been written.
+    pub(crate) fn written(&self) -> &Tensor<'a> {
+        &self.0
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, row: (usize, usize), column: usize, value: f32) {
+        // SAFETY: `address` has checked that the element is one of this tensor's.
+        unsafe { scatter(self.0.format, self.0.address(row, column..column + 1), 0, &[value]) }
+    }
+
+    /// Rounds `from` into the row `(token, head)`, starting at `column`.
+    #[inline(always)]
+    pub(crate) fn write<S: Simd>(&self, s: S, row: (usize, usize), column: usize, from: &[f32]) {
+        let Self(tensor) = self;
+        let to = tensor.address(row, column..column + from.len());
+        let whole = from.len() - from.len() % S::LANES;
+        // SAFETY: `address` has checked that `from.len()` elements follow, a column's step apart.
+        unsafe {
+            let done = match tensor.format {
+                Format::F32 if tensor.has_dense_rows() => {
+                    for at in s.steps(whole) {
+                        s.write_f32(to.cast::<f32>().add(at), s.read_f32(from.as_ptr().add(at)));
+                    }
+                    whole
+                }
+                Format::F16 if tensor.has_dense_rows() => {
+                    for at in s.steps(whole) {
+                        s.write_f16(to.cast::<f16>().add(at), s.read_f32(from.as_ptr().add(at)));
+                    }
+                    whole
+                }
+                Format::BF16 if tensor.has_dense_rows() => {
+                    for (at, &value) in from.iter().enumerate() {
+                        to.cast::<u16>().add(at).write(round_to_bf16(value));
+                    }
+                    from.len()
+                }
+                _ => 0,
+            };
+            if done < from.len() {
+                let rest = to.offset(done as isize * tensor.steps[2]);
+                scatter(tensor.format, rest, tensor.steps[2], &from[done..]);
+            }
+        }
+    }
+}
+
+/// Rows of floats, each dense, that a product reads in place.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows<'a, E> {
+    first: *const E,
+    pitch: isize,
+    count: usize,
+    columns: usize,
+    borrow: PhantomData<&'a [E]>,
+}
+
+impl<'a, E> Rows<'a, E> {
+    /// All the whole rows of `data`.
+    #[inline(always)]
+    pub fn over(data: &'a [E], pitch: usize) -> Self {
+        let (first, count) = (data.as_ptr(), data.len() / pitch);
+        Self { first, pitch: pitch as isize, count, columns: pitch, borrow: PhantomData }
+    }
+
+    /// The first element and the pitch, once `count` rows of `columns` are known to be readable.
+    #[inline(always)]
+    pub fn checked(&self, count: usize, columns: usize) -> (*const E, isize) {
+        assert!(count <= self.count && columns <= self.columns);
+        (self.first, self.pitch)
+    }
+}
+
+#[inline(always)]
+fn mask_term(byte: u8) -> f32 {
+    if byte == 0 { f32::NEG_INFINITY } else { 0.0 }
+}
+
+/// To the nearest, ties to even. Unlike `half`'s version it has no branch, so loops of it vectorise.
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    ((if value.is_nan() { bits | 1 << 22 } else { rounded }) >> 16) as u16
+}
+
+/// Converts as many whole vectors as `to` holds, and tells how many elements that was.
+///
+/// # Safety
+/// `to.len()` elements at `from` must be readable.
+#[inline(always)]
+unsafe fn read_vectors<S: Simd, E: Element>(s: S, from: *const E, to: &mut [f32]) -> usize {
+    let whole = to.len() - to.len() % S::LANES;
+    for at in s.steps(whole) {
+        // SAFETY: the vector ends within `to.len()`.
+        unsafe { s.write_f32(to.as_mut_ptr().add(at), read_vector(s, from.add(at))) };
+    }
+    whole
+}
+
+/// # Safety
+/// An element of `format` at `from` must be readable.
+#[inline(always)]
+unsafe fn read_one(format: Format, from: *const u8) -> f32 {
+    // SAFETY: the caller vouches for the element.
+    unsafe {
+        match format {
+            Format::F32 => *from.cast(),
+            Format::F16 => (*from.cast::<f16>()).to_f32_const(),
+            Format::BF16 => f32::from_bits(u32::from(*from.cast::<u16>()) << 16),
+            Format::Mask => mask_term(*from),
+        }
+    }
+}
+
+/// # Safety
+/// `to.len()` elements of `format`, `step` bytes apart, must be readable.
+#[inline(never)]
+unsafe fn gather(format: Format, from: *const u8, step: isize, to: &mut [f32]) {
+    for (index, to) in to.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for the element.
+        *to = unsafe { read_one(format, from.offset(index as isize * step)) };
+    }
+}
+
+/// # Safety
+/// `from.len()` elements of `format`, `step` bytes apart, must be writable.
+#[inline(never)]
+unsafe fn scatter(format: Format, to: *mut u8, step: isize, from: &[f32]) {
+    for (index, &value) in from.iter().enumerate() {
+        // SAFETY: the caller vouches for the element.
+        unsafe {
+            let to = to.offset(index as isize * step);
+            match format {
+                Format::F32 => to.cast::<f32>().write(value),
+                Format::F16 => to.cast::<f16>().write(f16::from_f32_const(value)),
+                Format::BF16 => to.cast::<u16>().write(round_to_bf16(value)),
+                Format::Mask => to.write(u8::from(value != f32::NEG_INFINITY)),
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The backward pass over all threads. It gives the same bits for any number of them.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::thread;
+use std::time::Duration;
+
+use onchip_core::{BiasPatch, Gradients, InOrder, Sequence, TensorMut, Turns, Upstream};
+
+use super::schedule::{Cut, Schedule, Survey};
+use super::scratch::Needs;
+use super::tasks::{Load, Tasks};
+use super::tensors::{Part, Place, Shared, head_major};
+use super::tiles::Tiles;
+use super::{Engine, pool, report};
+use crate::error::Result;
+use crate::spec::Report;
+use crate::spec::call::{Action, Backward, Operand};
+use crate::tensor::DType;
+
+/// Blocks shrink until there are this many. Their size decides how sums round, so it must not follow
+/// the number of threads.
+const LEAST_BLOCKS: usize = 32;
+
+pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Report> {
+    let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
+    let survey = Survey::of(inputs);
+    let tiles = Tiles::largest(engine, spec).fitted(
+        survey.most_rows,
+        survey.most_keys,
+        survey.all_rows / LEAST_BLOCKS,
+    );
+    // Threads on different heads never wait for each other.
+    let schedule = Schedule::new(inputs, tiles, engine.threads);
+    let bias_load = Load {
+        tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
+        work: schedule.totals.work / 2.0
+            + call.d_bias.map_or(0.0, |d_bias| d_bias.count() as f64 * 50.0),
+    };
+    let threads = schedule.load().threads(engine.threads).max(bias_load.threads(engine.threads));
+
+    // Only where a head has several blocks is there anything to take turns at, or to keep sums for.
+    let takes_turns = survey.most_rows > tiles.rows;
+    let all_keys = if inputs.offsets.is_some() { sizes.keys } else { sizes.batch * sizes.keys };
+    let turns =
+        if takes_turns { (all_keys / tiles.keys + sizes.batch) * sizes.kv_heads } else { 0 };
+    let keeps_sums = takes_turns && spec.dtype != DType::F32;
+    let sums = |gradient: &Operand| if keeps_sums { gradient.count() } else { 0 };
+    let share_floats = schedule.totals.share_rows.saturating_mul(spec.head_dim);
+    let shared = [turns, sums(&call.d_k), sums(&call.d_v), share_floats];
+    let needs = Needs::new(threads, tiles.scratch_floats(spec), shared);
+    needs.check(call.scratch)?;
+
+    if action == Action::Run {
+        needs.provide(call.scratch, |pieces| {
+            let [counters, k_sums, v_sums, shares] = pieces.shared();
+            // SAFETY: this piece has room for that many counters, and nothing else uses it.
+            let counters = unsafe {
+                counters.write_bytes(0, turns);
+                std::slice::from_raw_parts(counters.cast::<AtomicU32>(), turns)
+            };
+            let (sums, schedule) = (keeps_sums.then_some([k_sums, v_sums]), &schedule);
+            let failed = AtomicBool::new(false);
+            let pass = Pass { engine, call, tiles, schedule, counters, failed, sums, shares };
+            // SAFETY: the call's memory is on the host, and no thread outlives this function.
+            let pass = unsafe { Shared::new(pass) };
+
+            let load = schedule.load();
+            let tasks = if takes_turns { Tasks::one_by_one(load) } else { Tasks::new(load) };
+            pieces.spread(load.threads(threads), &|scratch| pass.blocks(&tasks, scratch));
+            let mut phase = |load: Load, work: fn(&Pass<'_>, &Tasks, &mut [f32])| {
+                if load.tasks > 0 {
+                    let tasks = Tasks::new(load);
+                    pieces.spread(load.threads(threads), &|scratch| work(&pass, &tasks, scratch));
+                }
+            };
+            phase(schedule.join_load(), |pass, tasks, scratch| pass.join(tasks, scratch));
+            phase(bias_load, |pass, tasks, scratch| pass.bias(tasks, scratch));
+            let heads = call.d_sinks.map_or(0, |_| sizes.heads);
+            let sink_load = Load { tasks: heads, work: call.out.count() as f64 * 50.0 };
+            phase(sink_load, |pass, tasks, scratch| pass.sinks(tasks, scratch));
+        })?;
+    }
+    Ok(report::report(engine, spec, tiles, needs.bytes()))
+}
+
+/// How many patches `d_bias` has along each axis.
+fn patches(d_bias: &Operand, tiles: Tiles) -> [usize; 4] {
+    let [batch, heads, queries, keys] = d_bias.shape;
+    [batch, heads, queries.div_ceil(tiles.rows), keys.div_ceil(tiles.keys)]
+}
+
+struct Pass<'a> {
+    engine: Engine,
+    call: &'a Backward,
+    tiles: Tiles,
+    schedule: &'a Schedule<'a>,
+    /// For each KV head and tile of keys, the blocks that have had their turn.
+    counters: &'a [AtomicU32],
+    /// A thread has panicked, so its turns will never be passed on.
+    failed: AtomicBool,
+    sums: Option<[*mut f32; 2]>,
+    shares: *mut f32,
+}
+
+impl Pass<'_> {
+    fn blocks(&self, tasks: &Tasks, scratch: &mut [f32]) {
+        let (call, sizes) = (self.call, self.call.inputs.sizes);
+        let (tiling, mut cursor) = (self.tiles.tiling(&call.inputs.spec), self.schedule.cursor());
+        for task in tasks.claim() {
+            let (cut, block, share) = cursor.task(task);
+            let place = &cut.place;
+            let first_key = match call.inputs.offsets {
+                Some(_) => place.keys.start,
+                None => place.index * sizes.keys,
+            };
+            // SAFETY: each row of `d_q` belongs to one task, and the rows of the others are touched in turns.
+            // The running sums have the size of `d_k` and `d_v`, and this is the sequence's part of them.
+            let gradients = unsafe {
+                let sums = |first: *mut f32, columns: usize| {
+                    let first = first.add(first_key * sizes.kv_heads * columns);
+                    head_major(first, [place.keys.len(), sizes.kv_heads, columns])
+                };
+                Gradients {
+                    d_q: place.queries(&call.d_q).output(),
+                    d_k: place.keys(&call.d_k).output(),
+                    d_v: place.keys(&call.d_v).output(),
+                    running_sums: self
+                        .sums
+                        .map(|[k, v]| [sums(k, call.d_k.shape[3]), sums(v, call.d_v.shape[3])]),
+                    share: (cut.shares > 1).then(|| (self.shares(cut, block.kv_head), share)),
+                }
+            };
+            let counted;
+            let turns: &dyn Turns = if self.counters.is_empty() {
+                &InOrder
+            } else {
+                // One spare tile for each sequence covers those that end within a tile.
+                let first_tile = first_key / self.tiles.keys + place.index;
+                let first = block.kv_head * (self.counters.len() / sizes.kv_heads) + first_tile;
+                counted = Counted { counters: &self.counters[first..], failed: &self.failed };
+                &counted
+            };
+            let (sequence, upstream) = self.inputs(place);
+            self.engine.kernels.backward(
+                (&sequence, &upstream),
+                &tiling,
+                &block,
+                &gradients,
+                turns,
+                scratch,
+            );
+        }
+    }
+
+    fn join(&self, joins: &Tasks, scratch: &mut [f32]) {
+        let (kernels, inputs) = (self.engine.kernels, &self.call.inputs);
+        let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
+        for join in joins.claim() {
+            let (cut, block) = cursor.join(join);
+            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut, block.kv_head));
+            // SAFETY: it is an output, and each row of it belongs to one task.
+            let d_q = unsafe { cut.place.queries(&self.call.d_q).output() };
+            kernels.join_backward_shares(&sequence, &tiling, &block, &shares, &d_q, scratch);
+        }
+    }
+
+    fn bias(&self, tasks: &Tasks, scratch: &mut [f32]) {
+        let Some(d_bias) = &self.call.d_bias else { return };
+        let (inputs, [_, _, queries, keys]) = (&self.call.inputs, d_bias.shape);
+        let (tiling, counts) = (self.tiles.tiling(&inputs.spec), patches(d_bias, self.tiles));
+        for task in tasks.claim() {
+            let [batch, head, block, tile] = [0, 1, 2, 3]
+                .map(|axis| task / counts[axis + 1..].iter().product::<usize>() % counts[axis]);
+            let summed =
+                |axis: usize, own, all| if counts[axis] == 1 { 0..all } else { own..own + 1 };
+            let piece =
+                |index: usize, size: usize, all: usize| index * size..all.min((index + 1) * size);
+            let matrix = Part::new(d_bias, [batch, head, 0, 0], [queries, 1, keys], [2, 1, 3]);
+            let patch = BiasPatch {
+                // SAFETY: it is an output, and each patch of it belongs to one task.
+                d_bias: unsafe { matrix.output() },
+                queries: piece(block, self.tiles.rows, queries),
+                keys: piece(tile, self.tiles.keys, keys),
+                heads: summed(1, head, inputs.sizes.heads),
+            };
+            let mut sequences = self.sequences(summed(0, batch, inputs.sizes.batch));
+            self.engine.kernels.bias_gradient(&mut sequences, &tiling, &patch, scratch);
+        }
+    }
+
+    fn sinks(&self, heads: &Tasks, scratch: &mut [f32]) {
+        let (Some(d_sinks), sizes) = (&self.call.d_sinks, self.call.inputs.sizes) else { return };
+        // SAFETY: it is an output, and each element of it belongs to one task.
+        let d_sinks =
+            unsafe { Part::new(d_sinks, [0; 4], [1, sizes.heads, 1], [0, 3, 0]).output() };
+        for head in heads.claim() {
+            self.engine.kernels.sink_gradient(
+                &mut self.sequences(0..sizes.batch),
+                head,
+                &d_sinks,
+                scratch,
+            );
+        }
+    }
+
+    fn sequences(
+        &self,
+        indices: Range<usize>,
+    ) -> impl Iterator<Item = (Sequence<'_>, Upstream<'_>)> {
+        let indices = if self.call.out.count() == 0 { 0..0 } else { indices };
+        indices.map(|index| self.inputs(&Place::of(&self.call.inputs, index)))
+    }
+
+    fn inputs(&self, place: &Place) -> (Sequence<'_>, Upstream<'_>) {
+        let upstream = Upstream {
+            out: place.queries(&self.call.out).input(),
+            lse: place.rows(&self.call.lse).input(),
+            d_out: place.queries(&self.call.d_out).input(),
+            d_lse: self.call.d_lse.as_ref().map(|d_lse| place.rows(d_lse).input()),
+        };
+        (place.sequence(&self.call.inputs), upstream)
+    }
+
+    fn shares(&self, cut: &Cut, kv_head: usize) -> TensorMut<'_> {
+        let columns = self.call.inputs.spec.head_dim;
+        // SAFETY: the scratch has every row of every share. One task writes each, and a later one reads it.
+        unsafe {
+            let first = self.shares.add(cut.first_share_row(kv_head) * columns);
+            head_major(first, [cut.rows, cut.shares, columns])
+        }
+    }
+}
+
+/// The turns of one KV head of one sequence. Tasks start in the order of their turns, so the one that
+/// is waited for is always running.
+struct Counted<'a> {
+    counters: &'a [AtomicU32],
+    failed: &'a AtomicBool,
+}
+
+impl Turns for Counted<'_> {
+    fn take(&self, tile: usize, earlier: usize) {
+        // A long wait means that the other thread has lost its core, perhaps to this one.
+        while !pool::spin_until(|| self.counters[tile].load(Acquire) == earlier as u32) {
+            assert!(!self.failed.load(Relaxed), "another thread of this call has panicked");
+            thread::sleep(Duration::from_micros(50));
+        }
+    }
+
+    fn pass(&self, tile: usize) {
+        self.counters[tile].fetch_add(1, Release);
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.failed.store(true, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The forward pass over all threads.
+#![allow(unsafe_code)]
+
+use onchip_core::{Outputs, TensorMut};
+
+use super::schedule::{Cut, Schedule, Survey};
+use super::scratch::Needs;
+use super::tasks::Tasks;
+use super::tensors::{Shared, head_major};
+use super::tiles::Tiles;
+use super::{Engine, report};
+use crate::error::Result;
+use crate::spec::Report;
+use crate::spec::call::{Action, Forward};
+
+/// Blocks shrink until each thread has this many, so that none is left working alone at the end.
+const BLOCKS_PER_THREAD: usize = 4;
+
+pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Report> {
+    let (inputs, spec) = (&call.inputs, &call.inputs.spec);
+    let survey = Survey::of(inputs);
+    let blocks = if engine.threads > 1 { BLOCKS_PER_THREAD * engine.threads } else { 1 };
+    let tiles = Tiles::largest(engine, spec).fitted(
+        survey.most_rows,
+        survey.most_keys,
+        survey.all_rows / blocks,
+    );
+    let schedule = Schedule::new(inputs, tiles, 1);
+    let threads = schedule.load().threads(engine.threads);
+    let share_floats = schedule.totals.share_rows.saturating_mul(spec.value_dim + 2);
+    let needs = Needs::new(threads, tiles.scratch_floats(spec), [share_floats]);
+    needs.check(call.scratch)?;
+    if action == Action::Run {
+        needs.provide(call.scratch, |pieces| {
+            let [shares] = pieces.shared();
+            // SAFETY: the call's memory is on the host, and no thread outlives this function.
+            let pass =
+                unsafe { Shared::new(Pass { engine, call, tiles, schedule: &schedule, shares }) };
+            let tasks = Tasks::new(schedule.load());
+            pieces.spread(threads, &|scratch| pass.attend(&tasks, scratch));
+            if schedule.totals.joins > 0 {
+                let joins = Tasks::new(schedule.join_load());
+                pieces.spread(schedule.join_load().threads(threads), &|scratch| {
+                    pass.join(&joins, scratch)
+                });
+            }
+        })?;
+    }
+    Ok(report::report(engine, spec, tiles, needs.bytes()))
+}
+
+struct Pass<'a> {
+    engine: Engine,
+    call: &'a Forward,
+    tiles: Tiles,
+    schedule: &'a Schedule<'a>,
+    shares: *mut f32,
+}
+
+impl Pass<'_> {
+    fn attend(&self, tasks: &Tasks, scratch: &mut [f32]) {
+        let (kernels, inputs) = (self.engine.kernels, &self.call.inputs);
+        let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
+        for task in tasks.claim() {
+            let (cut, block, share) = cursor.task(task);
+            let sequence = cut.place.sequence(inputs);
+            if cut.shares == 1 {
+                kernels.forward(&sequence, &tiling, &block, &self.outputs(cut), scratch);
+            } else {
+                let shares = self.shares(cut, block.kv_head);
+                kernels.forward_share(&sequence, &tiling, &block, (&shares, share), scratch);
+            }
+        }
+    }
+
+    fn join(&self, joins: &Tasks, scratch: &mut [f32]) {
+        let (kernels, inputs) = (self.engine.kernels, &self.call.inputs);
+        let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
+        for join in joins.claim() {
+            let (cut, block) = cursor.join(join);
+            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut, block.kv_head));
+            kernels.join_forward_shares(
+                &sequence,
+                &tiling,
+                &block,
+                &shares,
+                &self.outputs(cut),
+                scratch,
+            );
+        }
+    }
+
+    fn outputs(&self, cut: &Cut) -> Outputs<'_> {
+        // SAFETY: these are outputs, and each row of them belongs to one task.
+        unsafe {
+            let lse = self.call.lse.as_ref().map(|lse| cut.place.rows(lse).output());
+            Outputs { out: cut.place.queries(&self.call.out).output(), lse }
+        }
+    }
+
+    fn shares(&self, cut: &Cut, kv_head: usize) -> TensorMut<'_> {
+        let columns = self.call.inputs.spec.value_dim + 2;
+        // SAFETY: the scratch has every row of every share. One task writes each, and a later one reads it.
+        unsafe {
+            let first = self.shares.add(cut.first_share_row(kv_head) * columns);
+            head_major(first, [cut.rows, cut.shares, columns])
+        }
+    }
+}

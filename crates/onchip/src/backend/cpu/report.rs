@@ -1,0 +1,60 @@
+//! Kernel names, formatted once so that a tiny call need not.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use onchip_core::Family;
+
+use super::Engine;
+use super::tiles::Tiles;
+use crate::spec::{AttentionSpec, KernelInfo, Report};
+use crate::tensor::DType;
+
+/// A thread that has met more kernels than this starts afresh.
+const MOST_NAMES: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+struct Kernel {
+    family: Family,
+    backward: bool,
+    dtype: DType,
+    tiles: Tiles,
+}
+
+thread_local! {
+    /// Each thread has its own, so there is no lock to fight over or to inherit in a fork.
+    static NAMES: RefCell<Vec<(Kernel, Arc<KernelInfo>)>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(super) fn report(
+    engine: Engine,
+    spec: &AttentionSpec,
+    tiles: Tiles,
+    scratch_bytes: usize,
+) -> Report {
+    let family = engine.kernels.family();
+    let wanted = Kernel { family, backward: spec.backward, dtype: spec.dtype, tiles };
+    let cached = NAMES.try_with(|names| {
+        let mut names = names.borrow_mut();
+        if let Some((_, info)) = names.iter().find(|(kernel, _)| *kernel == wanted) {
+            return info.clone();
+        }
+        if names.len() == MOST_NAMES {
+            names.clear();
+        }
+        let info = wanted.describe();
+        names.push((wanted, info.clone()));
+        info
+    });
+    Report { kernel: cached.unwrap_or_else(|_| wanted.describe()), scratch_bytes }
+}
+
+impl Kernel {
+    fn describe(self) -> Arc<KernelInfo> {
+        let Self { dtype, tiles: Tiles { rows, keys, .. }, .. } = self;
+        let (family, pass) =
+            (self.family.name(), if self.backward { "backward" } else { "forward" });
+        let name = format!("{family} {pass} {dtype} {rows}x{keys}");
+        Arc::new(KernelInfo { name, family, shared_bytes: None })
+    }
+}

@@ -1,0 +1,69 @@
+//! Tile sizes, from the sizes of the caches.
+
+use onchip_core::Tiling;
+
+use super::Engine;
+use crate::spec::AttentionSpec;
+
+/// Assumed where the system does not tell; nearly every CPU has at least these.
+const SMALL_CACHES: [usize; 2] = [32 << 10, 256 << 10];
+/// Every size is a multiple of this, the widest vector.
+const STEP: usize = 16;
+
+/// See [`Tiling`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Tiles {
+    pub rows: usize,
+    pub strip: usize,
+    pub keys: usize,
+}
+
+fn knob(name: &str) -> Option<usize> {
+    std::env::var(name).ok().and_then(|v| v.parse().ok())
+}
+
+impl Tiles {
+    /// The tiles of a large call. A strip's scores stay in L1; a block's rows and a tile's keys share L2.
+    pub fn largest(engine: Engine, spec: &AttentionSpec) -> Self {
+        let [l1, l2] =
+            [0, 1].map(|level| engine.machine.caches[level].unwrap_or(SMALL_CACHES[level]));
+        // Some systems report an L2 that a whole cluster of cores shares.
+        let l2 = l2.min(2 << 20);
+        let token = 4 * (spec.head_dim + spec.value_dim);
+        let fit = |bytes: usize, each: usize, most: usize| {
+            (bytes / each / STEP * STEP).clamp(2 * STEP, most)
+        };
+        let width = engine.kernels.register_width().max(STEP);
+        let (strip, rows, keys) = if spec.backward {
+            (64, fit(l2 / 2, 2 * token, 512), fit(l2 / 4, token, 128))
+        } else {
+            (width, fit(l2 / 2, token, 512), fit(l2 / 4, token, fit(l1 / 2, 4 * width, 256)))
+        };
+        static K: std::sync::OnceLock<[Option<usize>; 3]> = std::sync::OnceLock::new();
+        let k = K.get_or_init(|| ["T_STRIP", "T_ROWS", "T_KEYS"].map(knob));
+        let (strip, rows, keys) =
+            (k[0].unwrap_or(strip), k[1].unwrap_or(rows), k[2].unwrap_or(keys));
+        Self { rows: (rows / strip).max(1) * strip, strip, keys }
+    }
+
+    /// Shrinks them to the longest sequence, which changes no result, and to blocks of at most `most_rows`.
+    pub fn fitted(self, rows: usize, keys: usize, most_rows: usize) -> Self {
+        let whole = |size: usize| size.max(1).next_multiple_of(STEP);
+        let strip = self.strip.min(whole(rows));
+        let height = self.rows.min((most_rows / strip).max(1) * strip);
+        // Blocks of equal height finish together.
+        let blocks = rows.div_ceil(height).max(1);
+        let height = rows.div_ceil(blocks).max(1).next_multiple_of(strip);
+        Self { rows: height, strip, keys: self.keys.min(whole(keys)) }
+    }
+
+    pub fn tiling(self, spec: &AttentionSpec) -> Tiling {
+        Tiling::new(spec.head_dim, spec.value_dim).rows(self.rows).strip(self.strip).keys(self.keys)
+    }
+
+    /// What each thread needs.
+    pub fn scratch_floats(self, spec: &AttentionSpec) -> usize {
+        let tiling = self.tiling(spec);
+        if spec.backward { tiling.backward_scratch() } else { tiling.forward_scratch() }
+    }
+}
