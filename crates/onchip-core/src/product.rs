@@ -216,9 +216,11 @@ pub(crate) fn dot_rows<S: Simd, E: Element>(
                             _ => dots(s, left, [right, right.offset(b_pitch)], depth),
                         }
                     };
-                    for m in 0..count {
-                        let pair = [dots[0][m] * scale, dots[1][m] * scale];
-                        out.row_mut(row + m)[column..column + 2].copy_from_slice(&pair);
+                    for (row, (first, second)) in
+                        (row..row + count).zip(dots[0].iter().zip(dots[1]))
+                    {
+                        let pair = [first * scale, second * scale];
+                        out.row_mut(row)[column..column + 2].copy_from_slice(&pair);
                     }
                 }
             }

@@ -18,10 +18,6 @@ pub(super) struct Tiles {
     pub keys: usize,
 }
 
-fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok().and_then(|v| v.parse().ok())
-}
-
 impl Tiles {
     /// The tiles of a large call. A strip's scores stay in L1; a block's rows and a tile's keys share L2.
     pub fn largest(engine: Engine, spec: &AttentionSpec) -> Self {
@@ -39,10 +35,6 @@ impl Tiles {
         } else {
             (width, fit(l2 / 2, token, 512), fit(l2 / 4, token, fit(l1 / 2, 4 * width, 256)))
         };
-        static K: std::sync::OnceLock<[Option<usize>; 3]> = std::sync::OnceLock::new();
-        let k = K.get_or_init(|| ["T_STRIP", "T_ROWS", "T_KEYS"].map(knob));
-        let (strip, rows, keys) =
-            (k[0].unwrap_or(strip), k[1].unwrap_or(rows), k[2].unwrap_or(keys));
         Self { rows: (rows / strip).max(1) * strip, strip, keys }
     }
 
