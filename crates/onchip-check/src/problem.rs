@@ -47,10 +47,14 @@ impl Options {
         }
     }
 
-    /// Whether the causal mask and the window keep a key that lies `ahead` keys after the diagonal.
-    pub(crate) fn keeps(&self, ahead: i64) -> bool {
-        let side = if ahead < 0 { self.window.0 } else { self.window.1 };
-        !(self.causal && ahead > 0) && side.is_none_or(|side| ahead.unsigned_abs() <= side as u64)
+    /// The keys that the causal mask and the window leave to one query of a sequence with these lengths.
+    pub fn visible_keys(&self, query: usize, queries: usize, keys: usize) -> Range<usize> {
+        let diagonal = i128::from(self.diagonal(query, queries, keys));
+        let first = self.window.0.map_or(0, |left| diagonal - left as i128);
+        let limits = [self.window.1, self.causal.then_some(0)];
+        let last = limits.into_iter().flatten().map(|right| diagonal + right as i128).min();
+        let inside = |key: i128| key.clamp(0, keys as i128) as usize;
+        inside(first)..last.map_or(keys, |last| inside(last + 1))
     }
 }
 
@@ -112,6 +116,7 @@ impl Problem {
         self.q.axes()[2]
     }
 
+    /// None if there is no query at all, however many empty ones the shape claims.
     pub(crate) fn sequences(&self) -> Vec<Sequence> {
         let ([batch, queries, ..], [_, keys, ..]) = (self.q.axes(), self.k.axes());
         let count = self.offsets.as_ref().map_or(batch, |[starts, _]| starts.len() - 1);
@@ -124,7 +129,7 @@ impl Problem {
             queries: tokens(index, 0, queries),
             keys: tokens(index, 1, keys),
         };
-        (0..count).map(sequence).collect()
+        (0..if self.q.values.is_empty() { 0 } else { count }).map(sequence).collect()
     }
 
     pub(crate) fn out_shape(&self) -> Vec<usize> {

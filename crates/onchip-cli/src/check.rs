@@ -34,6 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
+    args.device.cap_reference_threads();
     let mut suite = Suite::default();
     suite.family = args.device.family.clone();
     suite.filters = args.filter.clone();

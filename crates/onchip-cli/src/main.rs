@@ -1,7 +1,10 @@
 //! The `onchip` command.
 
+mod attention;
+mod bench;
 mod check;
 mod common;
+mod devices;
 
 use std::process::ExitCode;
 
@@ -22,12 +25,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run attention on the tensors of a safetensors file
+    Attention(attention::Args),
+    /// Measure speed beside the device's ceilings
+    #[command(subcommand)]
+    Bench(bench::Command),
+    /// Show what was detected, and which kernels it gets
+    Devices,
     /// Run the conformance suite on this machine's devices
     Check(check::Args),
 }
 
 fn run(command: Command, printer: Printer) -> Result<Verdict> {
     match command {
+        Command::Attention(args) => attention::run(&args, printer),
+        Command::Bench(command) => bench::run(&command, printer),
+        Command::Devices => devices::run(printer),
         Command::Check(args) => check::run(&args, printer),
     }
 }

@@ -92,7 +92,9 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
         let default_scale = || 1.0 / (problem.q.axes()[3] as f64).sqrt();
         let scale = T::of(options.scale.map_or_else(default_scale, f64::from));
         let softcap = options.softcap.map(|softcap| T::of(softcap.into()));
-        let diagonal = options.diagonal(query, sequence.queries.len(), sequence.keys.len());
+        let (queries, keys) = (sequence.queries.len(), sequence.keys.len());
+        let diagonal = options.diagonal(query, queries, keys);
+        let visible = options.visible_keys(query, queries, keys);
         let alibi = problem.alibi_slopes.as_ref().map(|x| x.at([0, 0, sequence.index, head]));
         let [bias, mask] = [&problem.bias, &problem.mask]
             .map(|tensor| tensor.as_ref().map(|tensor| tensor.row([sequence.index, head, query])));
@@ -100,7 +102,8 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
         for (key, (score, slope)) in products.iter_mut().zip(slopes).enumerate() {
             let of_key = |row: &[f32]| row[if row.len() == 1 { 0 } else { key }];
             let (bias, ahead) = (bias.map_or(0.0, of_key), key as i64 - diagonal);
-            if !options.keeps(ahead) || mask.map(of_key) == Some(0.0) || bias == f32::NEG_INFINITY {
+            if !visible.contains(&key) || mask.map(of_key) == Some(0.0) || bias == f32::NEG_INFINITY
+            {
                 *score = T::neg_infinity();
                 continue;
             }

@@ -26,6 +26,17 @@ impl DeviceArgs {
         self.threads.into_iter().fold(DeviceOptions::new(), |options, n| options.threads(n.get()))
     }
 
+    /// Holds the f64 reference to `--threads` too.
+    pub fn cap_reference_threads(&self) {
+        if let Some((threads, cores)) = self.threads.zip(std::thread::available_parallelism().ok())
+        {
+            // It fails only if the pool is already in use, and no command comes here that late.
+            let _ = rayon::ThreadPoolBuilder::new()
+                .num_threads(threads.min(cores).get())
+                .build_global();
+        }
+    }
+
     /// Opens the device, with a warning if `auto` has to pass over a GPU.
     pub fn open(&self) -> Result<Device> {
         let options = self.family.iter().fold(self.limits(), |options, name| options.family(name));

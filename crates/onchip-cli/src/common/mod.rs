@@ -3,7 +3,9 @@
 pub mod device;
 mod error;
 pub mod file;
+pub mod passes;
 mod print;
+pub mod scores;
 pub mod size;
 
 pub use error::{Error, Result, Verdict, exit_code};

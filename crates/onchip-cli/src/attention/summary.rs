@@ -1,0 +1,78 @@
+//! What `onchip attention` prints.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use onchip::{Buffer, Device, Report};
+use onchip_check::Comparison;
+use serde_json::{Value, json};
+
+pub struct Timed {
+    pub name: &'static str,
+    pub report: Report,
+    pub time: Duration,
+}
+
+pub struct Summary<'a> {
+    pub device: &'a Device,
+    pub passes: Vec<Timed>,
+    pub results: Vec<(&'static str, &'a Buffer)>,
+    /// One for each result, if they were checked.
+    pub comparisons: Option<Vec<Comparison>>,
+    pub output: Option<&'a Path>,
+}
+
+impl Summary<'_> {
+    pub fn within_tolerance(&self) -> Option<bool> {
+        Some(self.comparisons.as_ref()?.iter().all(Comparison::passed))
+    }
+
+    pub fn json(&self) -> Value {
+        let mut json = json!({ "device": self.device.id().to_string(), "device_name": self.device.info().name });
+        for Timed { name, report, time } in &self.passes {
+            json[name] = json!({ "kernel": report.kernel(), "family": report.family(), "seconds": time.as_secs_f64() });
+        }
+        for (name, buffer) in &self.results {
+            json["tensors"][name] =
+                json!({ "dtype": buffer.dtype().name(), "shape": buffer.shape() });
+        }
+        for comparison in self.comparisons.iter().flatten() {
+            let tensor = &mut json["tensors"][comparison.tensor];
+            tensor["error"] = comparison.largest_error.into();
+            tensor["plain_error"] = comparison.plain_error.into();
+            tensor["within_tolerance"] = comparison.passed().into();
+        }
+        json["within_tolerance"] = self.within_tolerance().into();
+        json["output"] = self.output.map(Path::to_string_lossy).into();
+        json
+    }
+}
+
+impl fmt::Display for Summary<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "device   {} ({})", self.device.id(), self.device.info().name)?;
+        for Timed { name, report, time } in &self.passes {
+            writeln!(f, "kernel   {}", report.kernel())?;
+            writeln!(f, "time     {time:.1?} {name}")?;
+        }
+        for (index, (name, buffer)) in self.results.iter().enumerate() {
+            write!(f, "{name:<9}{} {:?}", buffer.dtype(), buffer.shape())?;
+            if let Some(comparisons) = &self.comparisons {
+                let Comparison { largest_error, plain_error, .. } = comparisons[index];
+                write!(
+                    f,
+                    ", error {largest_error:.2e} against f64 (plain attention: {plain_error:.2e})"
+                )?;
+            }
+            writeln!(f)?;
+        }
+        if self.within_tolerance() == Some(true) {
+            writeln!(f, "check    within tolerance")?;
+        }
+        for comparison in self.comparisons.iter().flatten().filter(|x| !x.passed()) {
+            writeln!(f, "check    OUT OF TOLERANCE: {comparison}")?;
+        }
+        self.output.map_or(Ok(()), |path| writeln!(f, "wrote    {}", path.display()))
+    }
+}

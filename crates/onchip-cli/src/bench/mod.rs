@@ -1,0 +1,21 @@
+//! `onchip bench`: speed beside the device's measured ceilings.
+
+mod attention;
+mod data;
+mod shape;
+mod timing;
+mod verify;
+
+use crate::common::{Printer, Result, Verdict};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Time attention on one shape, or on a grid of them
+    Attention(attention::Args),
+}
+
+pub fn run(command: &Command, printer: Printer) -> Result<Verdict> {
+    match command {
+        Command::Attention(args) => attention::run(args, printer),
+    }
+}

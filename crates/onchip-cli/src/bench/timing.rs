@@ -1,0 +1,36 @@
+//! How calls are timed.
+
+use std::time::{Duration, Instant};
+
+use onchip::{Attention, Buffer, DType, Device, Result};
+
+use crate::common::passes::{Forward, Pass};
+
+/// The median of 5 to 50 runs: as many as fit in a third of a second.
+pub fn device_time(device: &Device, pass: &mut impl Pass) -> Result<Duration> {
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 5 || (times.len() < 50 && start.elapsed() < Duration::from_millis(333)) {
+        times.push(device.time(|| pass.run())?);
+    }
+    Ok(median(times))
+}
+
+/// The wall time of a warm call on one query and one key, without waiting for a GPU to do it.
+pub fn host_time(device: &Device, dtype: DType) -> Result<Duration> {
+    /// Few enough that a driver's queue never fills, which would make the host wait.
+    const CALLS: u32 = 200;
+    let x = Buffer::zeros(device, dtype, &[1, 1, 1, 64])?;
+    let mut pass = Forward::new(device, Attention::new(x.view(), x.view(), x.view()), dtype)?;
+    let batch = |_| {
+        device.synchronize()?;
+        let start = Instant::now();
+        (0..CALLS).try_for_each(|_| pass.run())?;
+        Ok(start.elapsed() / CALLS)
+    };
+    (0..25).map(batch).collect::<Result<_>>().map(median)
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times[times.len() / 2]
+}
