@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Array = TypeVar("Array")
+Runner = Callable[..., tuple[Any, Any]]
+
+_RUNNERS: dict[Library, Runner] = {}
 
 
 class _Keywords(TypedDict, total=False):
@@ -152,17 +155,17 @@ def attention(
         extras = (*arrays, cu_seqlens_q, cu_seqlens_k)
     placement = None if device is None else str(device), current_limits()
     return_lse = return_lse is not False and flag("return_lse", return_lse)
-    results = _runner(library)(q, k, v, extras, options, placement, return_lse)
+    run = _RUNNERS.get(library) or _find_runner(library)
+    results = run(q, k, v, extras, options, placement, return_lse)
     return results if return_lse else results[0]
 
 
-@functools.cache
-def _runner(library: Library) -> Callable[..., tuple[Any, Any]]:
-    if not library.differentiable:
-        return functools.partial(_calls.attention, library)
-    from . import _autograd
+def _find_runner(library: Library) -> Runner:
+    if library.differentiable:
+        from . import _autograd
 
-    return _autograd.attention
+        return _RUNNERS.setdefault(library, _autograd.attention)
+    return _RUNNERS.setdefault(library, functools.partial(_calls.attention, library))
 
 
 def _refuse_unsupported(page_table: Any, kv_lengths: Any, batch_invariant: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _calls
 from ._arrays.torch import LIBRARY
@@ -27,6 +28,8 @@ def attention(
     placement: Placement,
     with_lse: bool,
 ) -> tuple[Any, Any]:
+    if is_dynamo_compiling():
+        return _untraced(attention, q, k, v, extras, options, placement, with_lse)
     if not _is_tracked((q, k, v) if extras is None else (q, k, v, *extras)):
         return _calls.attention(LIBRARY, q, k, v, extras, options, placement, with_lse)
     extras = extras or _NO_EXTRAS
@@ -39,9 +42,17 @@ def attention(
 
 
 def merge(outs: Sequence[Any], lses: Sequence[Any], placement: Placement) -> tuple[Any, Any]:
+    if is_dynamo_compiling():
+        return _untraced(merge, outs, lses, placement)
     if not _is_tracked((*outs, *lses)):
         return _calls.merge(LIBRARY, outs, lses, placement)
     return _apply(_Merge, placement, *outs, *lses)  # type: ignore[no-any-return]
+
+
+def _untraced(function: Any, *arguments: Any) -> tuple[Any, Any]:
+    """Keeps torch.compile out: it cannot see that a native call writes through addresses."""
+    results: tuple[Any, Any] = torch.compiler.disable(function)(*arguments)
+    return results
 
 
 def _is_tracked(arrays: Sequence[Any]) -> bool:

@@ -35,8 +35,9 @@ def _on_host(name: str, offsets: Any) -> array.array[int]:
     shape = getattr(offsets, "shape", None)
     if shape is not None and len(shape) != 1:
         raise ValueError(f"{name} has shape {list(shape)}, but it must be [sequences + 1]")
+    library = find_library(offsets)
     try:
-        return array.array("i", offsets.tolist() if hasattr(offsets, "tolist") else list(offsets))
+        return array.array("i", library.to_list(name, offsets) if library else list(offsets))
     except OverflowError:
         raise ValueError(f"{name} does not fit in int32; split the batch") from None
     except TypeError:

@@ -60,6 +60,10 @@ class Library(abc.ABC):
         """Converts integers on a GPU to int32 there. None if they are to be read to the host."""
         return None
 
+    def to_list(self, name: str, array: Any) -> Any:
+        """The elements, as Python's numbers."""
+        return array.tolist()
+
     def draw_seed(self, like: Any) -> Any:
         """A fresh seed for dropout: a number, or an array of one int64 where `like` is."""
         return secrets.randbits(64)

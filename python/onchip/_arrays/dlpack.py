@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ from .base import HOST, LOCATION, OWNER, Library, Raw
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _LEGACY_STREAM = 1
+_INTEGERS = {"i32": ctypes.c_int32, "i64": ctypes.c_int64}
 
 
 class DLPack(Library):
@@ -54,7 +56,17 @@ class DLPack(Library):
         return array
 
     def offsets_on_device(self, name: str, array: Any) -> Any:
-        return None if hasattr(array, "tolist") else array
+        readable = hasattr(array, "tolist") or array.__dlpack_device__()[0] in (_CPU, _PINNED)
+        return None if readable else array
+
+    def to_list(self, name: str, array: Any) -> Any:
+        if hasattr(array, "tolist"):
+            return array.tolist()
+        address, dtype, location, shape, strides, _owner = self.describe(name, array)
+        if location != HOST or len(shape) != 1 or dtype not in _INTEGERS:
+            raise TypeError(f"{name} cannot be read as a row of integers")
+        first = ctypes.cast(address, ctypes.POINTER(_INTEGERS[dtype]))
+        return [first[index * (strides[0] if strides else 1)] for index in range(shape[0])]
 
 
 LIBRARY = DLPack()

@@ -46,9 +46,9 @@ class PyTorch(Library):
 
     def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
         if dtype == like[DTYPE]:
-            array = like[OWNER].new_empty(shape)
+            array = like[OWNER].new_empty(size=shape)
         else:
-            array = like[OWNER].new_empty(shape, dtype=_TYPES[dtype])
+            array = like[OWNER].new_empty(size=shape, dtype=_TYPES[dtype])
         return array.data_ptr(), dtype, like[LOCATION], shape, None, array
 
     def stream(self, location: int) -> int:
