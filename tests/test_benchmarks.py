@@ -1,0 +1,139 @@
+"""The benchmarks' checks and timers, and their sections at small sizes on the CPU."""
+
+import dataclasses
+import json
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.nn.attention import SDPBackend
+
+import accuracy
+import cpu
+import gpu
+import timing
+from report import Results
+from workload import Shape, bind, make_inputs, sdpa
+
+SHAPE = Shape(3, 64, 2, 32, causal=True)
+
+
+def test_the_grids_and_their_work_are_as_documented():
+    assert len(set(gpu.PREFILL_GRID)) == 18
+    assert {(s.batch * s.length, s.heads * s.head_dim) for s in gpu.PREFILL_GRID} == {(16384, 2048)}
+    assert sum(gpu.MIXED_LENGTHS) == gpu.TOKENS
+    assert Shape(2, 8, 3, 16).flops() == 4 * 2 * 3 * 8**2 * 16
+    assert Shape(2, 8, 3, 16, True).flops(backward=True) == 2.5 * Shape(2, 8, 3, 16).flops() / 2
+    assert Shape(1, 8, 1, 1, lengths=(2, 6)).flops() == 4 * (4 + 36)
+    visible = torch.ones(4096, 4096).tril().triu(-1024).sum().item()
+    assert Shape(1, 4096, 1, 1, True, 1024).flops() == pytest.approx(4 * visible, rel=2e-3)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("where", "value", "message"),
+    [
+        ((0, 5, 0, 3), 0.5, r"\[0, 5, 0, 3\] is off"),
+        ((1, 9, 1, 2), float("nan"), r"NaN or inf, such as at \[1, 9, 1, 2\]"),
+        ((1, 40, 0), 0.5, "batch 1, token 32, head 0"),
+    ],
+)
+def test_a_wrong_result_is_caught_and_located(backward, where, value, message):
+    inputs = make_inputs(SHAPE, torch.bfloat16, "cpu")
+    right = bind(sdpa(SHAPE, SDPBackend.FLASH_ATTENTION), inputs, backward)()
+    assert 0 < accuracy.check(SHAPE, inputs, lambda: right, right) < 1
+    wrong = [tensor.clone() for tensor in right]
+    wrong[-1][where] += value
+    with pytest.raises(accuracy.WrongResult, match=message):
+        accuracy.check(SHAPE, inputs, lambda: wrong, right if len(where) == 3 else None)
+
+
+class SimulatedGpu:
+    """A queue with a clock of its own, behind the few calls that the GPU timer makes."""
+
+    def __init__(self, monkeypatch):
+        self.host = self.device = 0.0
+        self.order = []
+        queue = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                assert enable_timing
+
+            def record(self):
+                queue.launch(5e-6, 0)
+                self.time = queue.device
+
+            def query(self):
+                return self.time <= queue.host
+
+            def synchronize(self):
+                queue.host = max(queue.host, self.time)
+
+            def elapsed_time(self, end):
+                return (end.time - self.time) * 1e3
+
+        monkeypatch.setattr(torch.cuda, "Event", Event)
+        monkeypatch.setattr(torch.cuda, "synchronize", self.wait)
+        monkeypatch.setattr(torch, "empty", lambda *_, **__: self)
+
+    def launch(self, host, device, name=None):
+        self.host += host
+        self.device = max(self.device, self.host) + device
+        self.order += [name] if name else []
+
+    def wait(self):
+        self.host = max(self.host, self.device)
+
+    def zero_(self):
+        self.launch(5e-6, 90e-6, "flush")
+
+
+def test_gpu_times_leave_out_a_slow_host(monkeypatch):
+    queue = SimulatedGpu(monkeypatch)
+    calls = [lambda: queue.launch(10e-6, 100e-6, "A"), lambda: queue.launch(900e-6, 50e-6, "B")]
+    assert timing.GpuTimer(seconds=0).medians(calls) == pytest.approx([100e-6, 50e-6])
+    assert queue.order[2:10] == ["flush", "A", "flush", "B", "flush", "B", "flush", "A"]
+
+
+def test_a_call_that_waits_for_the_gpu_is_not_timed(monkeypatch):
+    queue = SimulatedGpu(monkeypatch)
+    with pytest.raises(RuntimeError, match="waits for the GPU"):
+        timing.GpuTimer(seconds=0).medians([queue.wait])
+
+
+def test_gpu_sections_run_and_outlive_a_failing_row(monkeypatch, tmp_path):
+    small = [Shape(2, 64, 2, 64), Shape(2, 64, 2, 64, True), Shape(2, 64, 2, 128)]
+    monkeypatch.setattr(gpu, "PREFILL_GRID", [Shape(2, 64, 2, 64, softcap=-1.0), *small])
+    monkeypatch.setattr(gpu, "PACKED_SHAPES", [Shape(1, 64, 2, 64, True, lengths=(5, 59))])
+    for name, grid in gpu.GRIDS.items():
+        on_cpu = dataclasses.replace(grid, peer=SDPBackend.FLASH_ATTENTION, limits={})
+        monkeypatch.setitem(gpu.GRIDS, name, on_cpu)
+    results = Results({}, "GFLOP/s", tmp_path / "rows.json")
+    benchmark = gpu.Benchmark(results, timing.CpuTimer(0, 0), head_dims=[64], device="cpu")
+    for name in (
+        "forward",
+        "deterministic",
+        "packed-forward",
+        "packed-backward",
+        "host",
+        "compile",
+    ):
+        benchmark.run(name)
+    sections = json.loads(results.path.read_text())["sections"]
+    failures = [row["failure"] for s in sections.values() for row in s["rows"] if "failure" in row]
+    assert [failure[:24] for failure in failures] == ["ValueError: softcap is -"] * 2
+    _, full, causal, control = sections["deterministic"]["rows"]
+    assert full["ratio"] == pytest.approx(full["peer_seconds"] / full["seconds"])
+    mean = sections["deterministic"]["geometric_mean"]
+    assert mean == pytest.approx((full["ratio"] * causal["ratio"]) ** 0.5)
+    assert control["control"] > 0
+    assert [len(section["rows"]) for section in sections.values()] == [4, 4, 1, 1, 2, 2]
+
+
+def test_cpu_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "CPU_GRID", [SHAPE])
+    monkeypatch.setattr(cpu, "CpuTimer", lambda _: timing.CpuTimer(0, 0))
+    assert cpu.main(["--heads-first"]) == 0
+    assert capsys.readouterr().out.count("geometric mean") == 2
