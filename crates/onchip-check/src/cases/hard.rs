@@ -19,7 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
                 .quick(what == "nan-stays-in-its-sequence")
         }));
     }
-    [cases, in_f16(), bad_offsets(), huge()].concat()
+    [cases, padding(), in_f16(), bad_offsets(), huge()].concat()
 }
 
 /// All scores are equal and value `j` is `j`, so an output is the mean of the visible keys' indices.
@@ -54,13 +54,6 @@ fn known_answers(dtype: DType) -> Vec<(&'static str, Recipe)> {
         p.q.fill(256.0);
         p.k.fill(-256.0);
     });
-    let padding = |length| {
-        new(length, length).answers(&[("d_q", 0, 0.0), ("d_q", 64 * length - 1, 0.0)]).edit(|p| {
-            p.q.fill(4.0);
-            p.k.fill(-4.0);
-            p.d_out.iter_mut().chain([&mut p.v]).for_each(|tensor| tensor.fill(1.0));
-        })
-    };
     let capped = new(2, 1).with(|recipe| recipe.options.softcap = Some(50.0)).edit(|p| {
         p.q.edit(|[_, query, ..], _| if query == 0 { 15.0 } else { -15.0 });
         p.k.fill(25.0);
@@ -87,8 +80,6 @@ fn known_answers(dtype: DType) -> Vec<(&'static str, Recipe)> {
             ]),
         ),
         ("scores-below-any-stand-in", stand_in.answers(&[("out", 0, 2.0)])),
-        ("padding-scored-as-zero", padding(64)),
-        ("ragged-padding-scored-as-zero", padding(37)),
         ("softcap-saturates", capped.answers(&[("lse", 0, 50.0), ("lse", 1, -50.0)])),
         ("causal-corner", corner.clone().answers(&[("out", 0, 1.5), ("out", 64, 2.0)])),
         ("causal-corner-topleft", corner.top_left().answers(&[("out", 0, 0.0), ("out", 64, 0.5)])),
@@ -149,6 +140,20 @@ fn not_numbers(dtype: DType) -> Vec<(&'static str, Recipe)> {
         ("nan-stays-in-its-sequence", packed),
         ("nan-stays-in-its-batch-entry", batched),
     ]
+}
+
+/// Every score is -128, so a padding key that is scored as 0 would get a weight beyond f32's range.
+fn padding() -> Vec<Case> {
+    let case = |length| {
+        let recipe = Recipe::new(BF16, 64, length, length).edit(|p| {
+            p.q.fill(4.0);
+            p.k.fill(-4.0);
+            p.d_out.iter_mut().chain([&mut p.v]).for_each(|tensor| tensor.fill(1.0));
+        });
+        let answers = [("d_q", 0, 0.0), ("d_q", 64 * length - 1, 0.0)];
+        Case::new(format!("hard/bf16-padding-scored-as-zero-{length}"), recipe.answers(&answers))
+    };
+    [64, 37].map(case).into()
 }
 
 /// Answers that bf16 is too coarse to hold, and f16's own narrow range.

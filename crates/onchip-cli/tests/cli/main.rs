@@ -1,0 +1,6 @@
+//! The `onchip` command, run as its users run it.
+
+mod attention;
+mod bad_input;
+mod commands;
+mod support;
