@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         action="store_true",
         help="lay the tensors out [batch, heads, tokens, size]",
     )
-    parser.add_argument("--seconds", type=float, default=1.5, help="time to spend timing a row")
+    parser.add_argument("--seconds", type=float, default=3.0, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
     if unknown := [name for name in flags.sections if name not in SECTIONS]:

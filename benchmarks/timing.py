@@ -50,14 +50,20 @@ class Timer:
 
 
 class CpuTimer(Timer):
-    """Wall time, after a pause in which the other side's threads stop spinning."""
+    """Wall time, after a pause in which the other side's threads stop spinning.
 
-    def __init__(self, seconds: float = 1.5, pause: float = 0.03) -> None:
+    Cores are slow to wake from the pause, so the side first runs untimed for as long again.
+    """
+
+    def __init__(self, seconds: float = 3.0, pause: float = 0.03) -> None:
         super().__init__(seconds)
         self.pause = pause
 
     def sample(self, call: Call) -> Reading:
         time.sleep(self.pause)
+        awake = time.perf_counter() + self.pause
+        while time.perf_counter() < awake:
+            call()
         start = time.perf_counter()
         call()
         elapsed = time.perf_counter() - start

@@ -105,6 +105,8 @@ def test_the_device_never_changes_silently(torch_cuda):
         onchip.attention(q.cpu(), k, v)
     with pytest.raises(ValueError, match="device is 'cpu', but the arrays are on cuda:0"):
         onchip.attention(q, k, v, device="cpu")
+    with pytest.raises(ValueError, match="k is on cuda:0, but the call's first array is on cpu"):
+        onchip.attention(q.cpu(), k, v, device="cuda")
     assert onchip.attention(q, k, v, device=q.device).is_cuda
 
 

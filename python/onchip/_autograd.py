@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from ._calls import EXTRA_NAMES, Extras, Placement
 from ._errors import UnsupportedError
 from ._options import Options
 
+Results = tuple[Any, Any]
+
 _NO_EXTRAS = (None,) * len(EXTRA_NAMES)
 
 
@@ -27,7 +29,7 @@ def attention(
     options: Options,
     placement: Placement,
     with_lse: bool,
-) -> tuple[Any, Any]:
+) -> Results:
     if is_dynamo_compiling():
         return _untraced(attention, q, k, v, extras, options, placement, with_lse)
     if not _is_tracked((q, k, v) if extras is None else (q, k, v, *extras)):
@@ -38,21 +40,21 @@ def attention(
             "alibi_slopes requires a gradient, which onchip does not give; "
             "detach it, or pass the distances times the slopes as bias"
         )
-    return _apply(_Attention, options, placement, q, k, v, *extras)  # type: ignore[no-any-return]
+    return _apply(_Attention, options, placement, q, k, v, *extras)
 
 
-def merge(outs: Sequence[Any], lses: Sequence[Any], placement: Placement) -> tuple[Any, Any]:
+def merge(outs: Sequence[Any], lses: Sequence[Any], placement: Placement) -> Results:
     if is_dynamo_compiling():
         return _untraced(merge, outs, lses, placement)
     if not _is_tracked((*outs, *lses)):
         return _calls.merge(LIBRARY, outs, lses, placement)
-    return _apply(_Merge, placement, *outs, *lses)  # type: ignore[no-any-return]
+    return _apply(_Merge, placement, *outs, *lses)
 
 
-def _untraced(function: Any, *arguments: Any) -> tuple[Any, Any]:
+def _untraced(function: Any, *arguments: Any) -> Results:
     """Keeps torch.compile out: it cannot see that a native call writes through addresses."""
-    results: tuple[Any, Any] = torch.compiler.disable(function)(*arguments)
-    return results
+    disable: Callable[[Any], Callable[..., Results]] = torch.compiler.disable
+    return disable(function)(*arguments)
 
 
 def _is_tracked(arrays: Sequence[Any]) -> bool:
@@ -65,8 +67,9 @@ def _is_tracked(arrays: Sequence[Any]) -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
 
 
-def _apply(function: Any, *arguments: Any) -> Any:
-    return function.apply(*arguments)
+def _apply(function: Any, *arguments: Any) -> Results:
+    results: Results = function.apply(*arguments)
+    return results
 
 
 class _Attention(torch.autograd.Function):
@@ -76,14 +79,14 @@ class _Attention(torch.autograd.Function):
         out, lse = _calls.attention(LIBRARY, q, k, v, extras, options, placement, True)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(out, lse, *(a if isinstance(a, Tensor) else None for a in arrays))
-        ctx.host_offsets = [None if isinstance(a, Tensor) else a for a in arrays]
+        ctx.others = [None if isinstance(a, Tensor) else a for a in arrays]
         ctx.options, ctx.placement = options, placement
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         out, lse, *saved = ctx.saved_tensors
-        arrays = [b if a is None else a for a, b in zip(saved, ctx.host_offsets, strict=True)]
+        arrays = [b if a is None else a for a, b in zip(saved, ctx.others, strict=True)]
         if d_out is None:
             d_out = torch.zeros_like(out)
         options = ctx.options
@@ -96,17 +99,17 @@ class _Attention(torch.autograd.Function):
         )
         if is_grad_enabled():
             sources = [t for t in (*saved, d_out, d_lse) if t is not None]
-            gradients = [g if g is None else _apply(_Final, [g], *sources) for g in gradients]
+            gradients = list(_apply(_Final, gradients, *sources))
         d_q, d_k, d_v, d_bias, d_sinks = gradients
         return None, None, d_q, d_k, d_v, d_bias, None, None, d_sinks, None, None, None
 
 
 class _Final(torch.autograd.Function):
-    """Ties a gradient to what it came from, so that a second derivative is an error, not zero."""
+    """Ties gradients to what they came from, so that a second derivative is an error, not zero."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: list[Tensor], *sources: Tensor) -> Tensor:
-        return gradient[0]
+    def forward(ctx: Any, gradients: list[Tensor | None], *sources: Tensor) -> Any:
+        return tuple(gradients)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:

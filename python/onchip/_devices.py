@@ -53,10 +53,12 @@ def current_limits() -> Limits:
 @functools.cache
 def open_device(which: int | str, limits: Limits) -> _native.Device:
     """Opens a device, given by location or by name, once."""
-    if isinstance(which, int):
-        return _native.Device("cpu" if which < 0 else f"cuda:{which}", *limits)
-    # Every name of a device shares its one set of threads and loaded kernels.
-    return open_device(_native.Device(which, *limits).location, limits)
+    # Every name of a device shares its threads and loaded kernels, and a GPU uses no threads.
+    if isinstance(which, str):
+        return open_device(_native.Device(which, *limits).location, limits)
+    if which >= 0 and limits.threads is not None:
+        return open_device(which, limits._replace(threads=None))
+    return _native.Device("cpu" if which < 0 else f"cuda:{which}", *limits)
 
 
 def devices() -> list[DeviceInfo]:

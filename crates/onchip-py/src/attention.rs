@@ -6,7 +6,7 @@ use pyo3::types::PyTuple;
 
 use crate::device::{Device, Report};
 use crate::error::Result;
-use crate::raw::{Parts, Raw};
+use crate::raw::Raw;
 use crate::session::Session;
 
 /// The Python half's `Options`: causal, top-left, window, scale, softcap, dropout, seed, deterministic.
@@ -52,7 +52,7 @@ fn describe(
     }
     if let (Some(queries), Some(keys)) = (queries, keys) {
         // Offsets are never staged: on the host they are checked.
-        let offsets = |name, raw| Parts::read(name, raw)?.view();
+        let offsets = |name, raw| session.unmoved(name, raw);
         call = call.packed(offsets("cu_seqlens_q", &queries)?, offsets("cu_seqlens_k", &keys)?);
     }
     Ok(call)

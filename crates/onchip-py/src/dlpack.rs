@@ -104,9 +104,8 @@ impl Array {
     fn export<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
         let view = self.buffer.view();
         let mut tensor = Dynamic::new(view.shape(), view.strides())
-            .prepare_as::<M>()
-            .map_err(|error| PyBufferError::new_err(error.to_string()))?
-            .initialize(Arc::clone(&self.buffer));
+            .initialize_as::<M>(Arc::clone(&self.buffer))
+            .map_err(|error| PyBufferError::new_err(error.to_string()))?;
         tensor.set_data(view.as_ptr().cast_mut().cast());
         tensor.set_dtype(element(view.dtype())).set_device(self.device());
         // SAFETY: every field describes the buffer, which the tensor's context keeps alive.

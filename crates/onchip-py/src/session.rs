@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use onchip::{Buffer, DType, ErrorKind, Location, Report, View, ViewMut};
-use pyo3::exceptions::PyMemoryError;
+use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -36,9 +36,24 @@ impl<'py> Session<'py> {
         Ok(Self { py: queue.py(), device, staged, allocate, uploads: vec![], downloads: vec![] })
     }
 
-    pub fn input(&mut self, name: &str, raw: &Raw<'_>) -> Result<View<'static>> {
+    /// An input where it lies, even in a staged call.
+    pub fn unmoved(&self, name: &str, raw: &Raw<'_>) -> Result<View<'static>> {
         let view = Parts::read(name, raw)?.view()?;
-        if !self.staged || view.location() != Location::Host {
+        // A staged call is not ordered against the stream that wrote such an array.
+        if self.staged && view.location() != Location::Host {
+            let message = format!(
+                "{name} is on {}, but the call's first array is on cpu; keep them all in one place",
+                view.location()
+            );
+            return Err(PyValueError::new_err(message).into());
+        }
+        Ok(view)
+    }
+
+    /// An input, where the device can read it.
+    pub fn input(&mut self, name: &str, raw: &Raw<'_>) -> Result<View<'static>> {
+        let view = self.unmoved(name, raw)?;
+        if !self.staged {
             return Ok(view);
         }
         // A broadcast axis is sent once, not once for each index.
@@ -58,7 +73,7 @@ impl<'py> Session<'py> {
         Ok(unsafe { View::from_raw_parts(first, location, dtype, shape, &strides) }?)
     }
 
-    /// `raw` is a new row-major array.
+    /// A result: `raw` is a new row-major array, made where an input is.
     pub fn output(&mut self, name: &str, raw: &Raw<'_>) -> Result<ViewMut<'static>> {
         let target = Parts::read(name, raw)?.view_mut()?;
         if !self.staged {
