@@ -21,11 +21,13 @@ mod number;
 mod problem;
 mod random;
 mod reference;
+mod skip;
 mod suite;
 mod tensor;
 
 pub use expected::{Comparison, Expected, ExpectedTensor};
 pub use problem::{Options, Problem};
 pub use random::Random;
+pub use skip::available;
 pub use suite::{Event, Outcome, Status, Suite, Summary, required_devices};
 pub use tensor::Tensor;

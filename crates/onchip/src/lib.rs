@@ -19,6 +19,8 @@
 
 mod backend;
 mod buffer;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod error;
 mod ops;

@@ -1,7 +1,7 @@
 //! What a back end must provide. Only the device module names a concrete one.
 
 pub(crate) mod cpu;
-#[path = "no_cuda.rs"]
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 pub(crate) mod cuda;
 
 use std::ffi::c_void;

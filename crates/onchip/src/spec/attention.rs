@@ -23,7 +23,7 @@ pub struct AttentionSpec {
     pub(crate) alibi: bool,
     pub(crate) dropout: bool,
     pub(crate) packed: bool,
-    /// The scale is zero, negative or extreme, so it cannot be put off until after the row maximum.
+    /// The scale (or the cap) is zero, negative or extreme, so it cannot wait until after the row maximum.
     pub(crate) unusual_scale: bool,
     pub(crate) backward: bool,
     pub(crate) deterministic: bool,

@@ -43,6 +43,16 @@ impl Operand {
         self.shape.iter().product()
     }
 
+    /// The elements along the last axis of an i32 operand in host memory; none for any other operand.
+    #[allow(unsafe_code)]
+    pub fn host_i32s(&self) -> impl Iterator<Item = i32> {
+        let readable =
+            self.location == Location::Host && self.dtype == DType::I32 && self.count() > 0;
+        // SAFETY: these are aligned, readable elements of a view that is alive.
+        (0..if readable { self.shape[3] } else { 0 })
+            .map(|index| unsafe { *self.at([0, 0, 0, index]).cast() })
+    }
+
     /// The address of one element. An axis of size 1 takes any index.
     pub fn at(&self, index: [usize; 4]) -> *mut u8 {
         let offset: isize =

@@ -148,17 +148,6 @@ impl<'a> View<'a> {
         self.layout.is_dense()
     }
 
-    /// The elements of a one-axis i32 view in host memory; none for any other view.
-    pub(crate) fn host_i32s(&self) -> impl Iterator<Item = i32> {
-        let (count, stride) = match (self.location, self.dtype, self.shape(), self.strides()) {
-            (Location::Host, DType::I32, &[count], &[stride]) => (count, stride),
-            _ => (0, 0),
-        };
-        // SAFETY: these are the view's own elements, which are aligned, readable i32s on the host.
-        (0..count as isize)
-            .map(move |index| unsafe { *self.first.cast::<i32>().offset(index * stride) })
-    }
-
     fn moved(self, offset: isize, layout: Layout) -> Self {
         let bytes = offset.wrapping_mul(self.dtype.size() as isize);
         Self { first: self.first.wrapping_offset(bytes), layout, ..self }

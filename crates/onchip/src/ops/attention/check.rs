@@ -63,7 +63,7 @@ impl Attention<'_> {
         Ok(Inputs {
             spec: AttentionSpec {
                 dropout: dropout.is_some(),
-                unusual_scale: !(1e-12..=1e12).contains(&scale),
+                unusual_scale: !(1e-12..=1e12).contains(&self.softcap.unwrap_or(scale)),
                 ..spec
             },
             sizes,

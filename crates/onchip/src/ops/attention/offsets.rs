@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::ops::operand::Named;
-use crate::spec::call::{Offsets, Sizes};
+use crate::spec::call::{Offsets, Operand, Sizes};
 use crate::tensor::{DType, Location, View};
 
 pub(super) struct Packing {
@@ -38,7 +38,7 @@ pub(super) fn check(
 
 fn longest(Named(name, view): Named<'_, '_>, tensor: &str, tokens: usize) -> Result<usize> {
     let (mut previous, mut longest) = (0, 0);
-    for (index, offset) in view.host_i32s().enumerate() {
+    for (index, offset) in Operand::new(view).host_i32s().enumerate() {
         ensure!(index > 0 || offset == 0, InvalidInput, "{name} starts at {offset}; put a 0 first");
         ensure!(
             offset >= previous,

@@ -1,0 +1,82 @@
+// Online softmax over a fragment's rows, one block of keys at a time.
+#pragma once
+#include "scores.cuh"
+
+// A 16-bit kernel moves its reference only when a weight would pass 2^8, which few blocks after the first
+// do. The result is the same, and most rescaling of the output is saved.
+constexpr float REFERENCE_SLACK = DTYPE == F32 ? 0.f : 8.f * LN2 * REFERENCE_PER_NAT;
+
+struct Softmax {
+    float reference[2] = {-INF, -INF};
+    float sum[2] = {0.f, 0.f};  // of this lane's columns alone
+    float shrink[2];            // what the last block asks the output to be multiplied by
+
+    // Turns a block's products into weights.
+    template <int N>
+    INLINE void weigh(const Problem& problem, const Scores<false>& scores, float (&s)[N], int row, int column) {
+        scores.apply(problem, s, row, column);
+        float base[2];
+        UNROLL for (int half = 0; half < 2; half++) {
+            float left = s[2 * half], right = s[2 * half + 1];
+            UNROLL for (int i = 2 * half + 4; i < N; i += 4) {
+                left = fmaxf(left, s[i]);
+                right = fmaxf(right, s[i + 1]);
+            }
+            const float peak = to_reference(problem, row_max(fmaxf(left, right)));
+            const bool moves = peak - reference[half] > REFERENCE_SLACK;
+            shrink[half] = moves ? exp_of_reference(reference[half] - peak) : 1.f;
+            reference[half] = moves ? peak : reference[half];
+            base[half] = reference[half] == -INF ? 0.f : reference[half];
+        }
+        float added[4];
+        UNROLL for (int i = 0; i < N; i++) {
+            s[i] = weight_of(problem, s[i], base[half_of(i)]);
+            added[i % 4] = i < 4 ? s[i] : added[i % 4] + s[i];
+            s[i] = scores.dropout.keeps(row, column, i) ? s[i] : 0.f;
+        }
+        UNROLL for (int half = 0; half < 2; half++) {
+            sum[half] = fmaf(sum[half], shrink[half], added[2 * half] + added[2 * half + 1]);
+        }
+    }
+
+    // Brings the output so far to the reference of the block last weighed.
+    // To SETTLE is to finish that block's sums first; the assembler would put them off and run out of registers.
+    template <bool SETTLE = false, int N> INLINE void rescale(float (&out)[N]) const {
+        const bool never = SETTLE && sum[0] + sum[1] < 0.f;
+        if (__any_sync(ALL_LANES, shrink[0] != 1.f | shrink[1] != 1.f | never)) {
+            UNROLL for (int i = 0; i < N; i++) out[i] *= shrink[half_of(i)];
+        }
+    }
+
+    // Normalises and writes the fragment at `row` and `column` of the output, and its log-sum-exp.
+    template <int N>
+    INLINE void finish(const Problem& problem, const ForwardOutputs& outputs, const Tile& tile, float (&out)[N],
+                       int row, int column) const {
+        float factor[2];
+        bool empty[2];
+        UNROLL for (int half = 0; half < 2; half++) {
+            float total = row_sum(sum[half]), peak = reference[half];
+            empty[half] = total == 0.f;
+            factor[half] = DROPOUT ? problem.dropout_gain : 1.f;
+            if (problem.sinks.first) {
+                const float sink = load_element(problem.sinks, 0, 0, 0, tile.head) * REFERENCE_PER_NAT;
+                peak = fmaxf(peak, sink);
+                const float base = peak == -INF ? 0.f : peak, share = exp_of_reference(reference[half] - base);
+                total = fmaf(total, share, exp_of_reference(sink - base));
+                factor[half] *= share;
+            }
+            factor[half] = empty[half] ? 0.f : __fdividef(factor[half], total);
+            const int own_row = row + lane_row() + 8 * half;
+            if (outputs.lse.first && lane_column() == 0 && column == 0 && own_row < tile.rows.count) {
+                const float lse = DEFERRED ? (peak + __log2f(total)) * LN2 : peak + logf(total);
+                *reinterpret_cast<float*>(row_address(outputs.lse, tile, own_row)) = lse;
+            }
+        }
+        // A row that saw no key is 0 even if a hidden value is not finite.
+        if (__any_sync(ALL_LANES, empty[0] || empty[1])) {
+            UNROLL for (int i = 0; i < N; i++) out[i] = empty[half_of(i)] ? 0.f : out[i];
+        }
+        char* corner = row_address(outputs.out, tile, row) + column * ELEMENT_BYTES;
+        store_fragment(out, factor, corner, outputs.out.token_stride, tile.rows.count - row, VALUE_DIM - column);
+    }
+};

@@ -1,0 +1,96 @@
+// Hopper's barriers and its tensor memory accelerator (TMA).
+#pragma once
+#include "tiles.cuh"
+
+INLINE bool is_elected_lane() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+struct Barrier {
+    u32 address;
+
+    INLINE void init(u32 arrivals) const {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    }
+
+    INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+    INLINE void arrive_expecting(u32 bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    }
+
+    // Waits until the phase of this parity is over. The phase before the first counts as odd.
+    INLINE void wait(u32 parity) const {
+        asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+                     "@!over bra again; }" ::"r"(address), "r"(parity) : "memory");
+    }
+};
+
+// One thread's place in a circle of buffers, each with a barrier for "full" and one for "empty".
+template <u32 OFFSET, u32 STRIDE, u32 STAGES, u32 BARRIERS> struct Ring {
+    u32 stage = 0, parity = 0;
+
+    INLINE static void init(u32 writers, u32 readers) {
+        for (Ring ring; ring.parity == 0; ring.advance()) {
+            ring.full().init(writers);
+            ring.empty().init(readers);
+        }
+    }
+
+    INLINE u32 offset() const { return OFFSET + stage * STRIDE; }
+    INLINE u32 address() const { return shared_address(offset()); }
+    INLINE Barrier full() const { return {shared_address(BARRIERS + 16 * stage)}; }
+    INLINE Barrier empty() const { return {shared_address(BARRIERS + 16 * stage + 8)}; }
+    INLINE void wait_full() const { full().wait(parity); }
+    INLINE void wait_empty() const { empty().wait(parity ^ 1); }
+
+    INLINE void advance(u32 steps = 1) {
+        stage += steps;
+        parity ^= stage >= STAGES;
+        stage -= stage >= STAGES ? STAGES : 0;
+    }
+
+    // Gives the stage back on behalf of the whole warp, and moves on.
+    INLINE void release(u32 steps = 1) {
+        if (is_elected_lane()) empty().arrive();
+        advance(steps);
+    }
+};
+
+#define RING(NAME) Ring<NAME##_OFFSET, NAME##_STAGE_STRIDE, NAME##_STAGES, NAME##_BARRIERS_OFFSET>
+
+// A tile is stored as panels of 64 columns: 128-byte rows under the 128-byte swizzle.
+constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
+
+// A box's corner. TMA fills what lies past a sequence's end with zeros; see `launch/operands.rs` for how a packed
+// sequence gets an end of its own.
+struct Corner {
+    int token, head, batch;
+
+    INLINE Corner(int sequence, Span span, int all_tokens, int row, int head)
+        : token(PACKED ? all_tokens - span.count + row : row), head(head),
+          batch(PACKED ? span.start + span.count : sequence) {}
+};
+
+// Waits for the ring's next stage and fills it with HEIGHT rows of WIDTH elements.
+template <int HEIGHT, int WIDTH, class Stages> INLINE void load_tile(Stages& ring, const TensorMap& map, Corner corner) {
+    constexpr int PANELS = (WIDTH + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
+    ring.wait_empty();
+    ring.full().arrive_expecting(PANELS * HEIGHT * PANEL_ROW_BYTES);
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                     ::"r"(ring.address() + panel * HEIGHT * PANEL_ROW_BYTES), "l"(&map), "r"(panel * PANEL_COLUMNS),
+                     "r"(corner.token), "r"(corner.head), "r"(corner.batch), "r"(ring.full().address) : "memory");
+    }
+    ring.advance();
+}
+
+template <int WIDTH> INLINE void prefetch_tile(const TensorMap& map, Corner corner) {
+    UNROLL for (int column = 0; column < WIDTH; column += PANEL_COLUMNS) {
+        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                     ::"l"(&map), "r"(column), "r"(corner.token), "r"(corner.head), "r"(corner.batch) : "memory");
+    }
+}

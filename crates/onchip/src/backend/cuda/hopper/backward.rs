@@ -1,0 +1,92 @@
+//! The passes of `backward.cu`, and their candidates.
+
+use onchip_plan::Type;
+
+use super::roles::{GROUP_ROWS, Shape, dev_shape, ring, shape, tile, widths};
+use crate::backend::cuda::pass::{Candidate, Pass, Request, option_registers};
+use crate::backend::cuda::program::{Declarations, Source};
+use crate::error::Result;
+use crate::spec::AttentionSpec;
+
+const SOURCE: Source = Source { name: "hopper_backward", text: include_str!("backward.cu") };
+
+/// Addresses, counters and statistics.
+const FIXED_REGISTERS: usize = 28;
+
+/// Which gradients a pass sums.
+#[derive(Clone, Copy)]
+struct Sums {
+    name: &'static str,
+    key_major: bool,
+    head: bool,
+    value: bool,
+}
+
+const QUERIES: Sums = Sums { name: "d_q", key_major: false, head: true, value: false };
+const KEYS_AND_VALUES: Sums = Sums { name: "d_k, d_v", key_major: true, head: true, value: true };
+const KEYS: Sums = Sums { name: "d_k", key_major: true, head: true, value: false };
+const VALUES: Sums = Sums { name: "d_v", key_major: true, head: false, value: true };
+
+/// Best first.
+const SHAPES: [Shape; 11] = [
+    shape(2, 128, [4, 4], true),
+    shape(2, 128, [3, 3], false),
+    shape(2, 128, [3, 2], false),
+    shape(2, 96, [3, 3], false),
+    shape(2, 64, [4, 4], false),
+    shape(2, 64, [3, 2], false),
+    shape(2, 64, [2, 3], false),
+    shape(2, 48, [4, 4], false),
+    shape(2, 48, [2, 2], false),
+    shape(2, 32, [3, 3], false),
+    shape(2, 16, [4, 4], false),
+];
+
+pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
+    let pass = |sums: Sums| {
+        request.first_fit(
+            sums.name,
+            dev_shape(&sums.name.replace(", ", ""))
+                .into_iter()
+                .chain(SHAPES)
+                .map(|shape| candidate(request.spec, sums, shape)),
+        )
+    };
+    let mut passes = vec![pass(QUERIES)?];
+    // Wide heads leave no registers for both sums, so the scores are computed once more.
+    match pass(KEYS_AND_VALUES) {
+        Ok(both) if both.tiling.columns >= 32 => passes.push(both),
+        _ => passes.extend([pass(KEYS)?, pass(VALUES)?]),
+    }
+    if let Some(only) = crate::backend::cuda::dev::knob("only") {
+        return Ok(vec![passes.remove(only[0])]);
+    }
+    Ok(passes)
+}
+
+fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
+    let Shape { groups, columns, stages, rows_in_registers } = shape;
+    let [head_width, value_width] = widths(spec);
+    let [row_heads, row_values, column_heads, column_values] =
+        if sums.key_major { ["k", "v", "q", "d_out"] } else { ["q", "d_out", "k", "v"] };
+    let row_value_width = if sums.head { value_width } else { 0 };
+    let statistics_bytes = if sums.key_major { 2 * size_of::<f32>() * columns } else { 0 };
+    let row_stages = groups * crate::backend::cuda::dev::knob("qs").map_or(1, |k| k[0]);
+    let buffers = [
+        ring(row_heads, tile(spec, GROUP_ROWS, head_width), row_stages),
+        ring(row_values, tile(spec, GROUP_ROWS, row_value_width), row_stages),
+        ring(column_heads, tile(spec, columns, head_width), stages[0]),
+        ring(column_values, tile(spec, columns, value_width), stages[1]),
+        ring("statistics", Type::bytes(statistics_bytes as u64), stages[0]),
+    ];
+    let scores = columns / 2;
+    let registers = FIXED_REGISTERS
+        + scores
+        + option_registers(spec, scores)
+        + usize::from(sums.head) * (head_width / 2 + scores)
+        + usize::from(sums.value) * (value_width / 2 + scores / 2)
+        + usize::from(rows_in_registers) * (head_width + row_value_width) / 4;
+    let declarations =
+        Declarations::default().flag("HEAD_GRADIENT", sums.head).flag("VALUE_GRADIENT", sums.value);
+    shape.candidate(spec, SOURCE, sums.key_major, declarations, buffers.concat(), registers)
+}

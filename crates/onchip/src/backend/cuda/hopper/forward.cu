@@ -1,0 +1,139 @@
+// Attention forward on Hopper.
+//
+// A warpgroup starts the scores of the next block and the weighted values of the last together, then does
+// the softmax of the next. That rhythm runs on from one tile into the next, so the tensor cores do not
+// wait for a tile's first softmax or its output.
+#include "roles.cuh"
+#include "softmax.cuh"
+
+using QueryRing = RING(Q);
+using KeyRing = RING(K);
+using ValueRing = RING(V);
+
+struct Attender {
+    const HopperForward& call;
+    const Turn turn;
+    const int row_in_tile;
+    QueryRing queries;
+    KeyRing keys;
+    ValueRing values;
+    Resident<HEAD_WIDTH, ROWS_IN_REGISTERS> q;
+    Softmax softmax;
+    u32 weights[COLUMNS / 4];
+    float out[VALUE_WIDTH / 2];
+
+    INLINE Attender(const HopperForward& call, int computing_warp)
+        : call(call), turn(computing_warp / 4), row_in_tile(16 * computing_warp) {
+        queries.advance(turn.group);
+        clear(out);
+    }
+
+    // Where in its tile the warpgroup is.
+    struct Place {
+        Scores<false> scores;
+        int row, column, last_column;
+    };
+
+    INLINE Place enter(const Tile& tile) {
+        q.take(queries);
+        return {Scores<false>(call.problem, tile.sequence, tile.head, uniform(tile.rows.count), uniform(tile.columns.count)),
+                uniform(tile.first_row) + row_in_tile, uniform(Steps(call.problem, tile).column()),
+                uniform(tile.first_block) * COLUMNS};
+    }
+
+    INLINE void start_values() {
+        values.wait_full();
+        start_weighted_sum(out, weights, values.address());
+    }
+
+    INLINE void await_values() {
+        await_product<0>(out);
+        values.release();
+    }
+
+    // Weighs the block at `place`, while the weights of the block before, if any, meet their values.
+    template <bool HAS_BLOCK_BEFORE> INLINE void step(const Place& place) {
+        float s[COLUMNS / 2];
+        keys.wait_full();
+        turn.take();
+        q.start_dots(s, keys.address());
+        if constexpr (HAS_BLOCK_BEFORE) start_values();
+        turn.pass();
+        await_product<HAS_BLOCK_BEFORE>(s);
+        keys.release();
+        if (place.column == place.last_column) q.give_back(queries);
+        softmax.weigh(call.problem, place.scores, s, place.row, place.column);
+        if constexpr (HAS_BLOCK_BEFORE) {
+            finish_before_waiting(softmax.sum[0] + softmax.sum[1], values);
+            await_values();
+            pin(s);
+        }
+        to_operand(weights, s);
+    }
+
+    INLINE void write(const Softmax& finished, const Tile& tile) {
+        finished.finish(call.problem, call.outputs, tile, out, tile.first_row + row_in_tile, 0);
+    }
+
+    INLINE void run() {
+        TileQueue queue;
+        if (!queue.wait_in_warp()) return turn.finish();
+        Place place = enter(queue.current());
+        step<false>(place);
+        while (true) {
+            while (place.column > place.last_column) {
+                place.column -= COLUMNS;
+                step<true>(place);
+                softmax.rescale(out);
+            }
+            TileQueue next = queue;
+            next.advance();
+            if (!next.wait_in_warp()) break;
+            const Softmax finished = softmax;
+            softmax = Softmax();
+            place = enter(next.current());
+            step<true>(place);
+            write(finished, queue.current());
+            queue.finish_in_warp();
+            clear(out);
+        }
+        start_values();
+        await_values();
+        write(softmax, queue.current());
+        turn.finish();
+    }
+};
+
+INLINE void load_queries(const HopperForward& call) {
+    QueryRing ring;
+    pick_tiles<1>(call.problem, call.schedule, [&](const Tile& tile) {
+        // A buffer that is read in place comes free late, so the rows wait in L2.
+        for (int group = 0; group < GROUPS && !ROWS_IN_REGISTERS; group++) {
+            prefetch_tile<HEAD_WIDTH>(call.q, corner_of_rows(call.problem, tile, group));
+        }
+        for (int group = 0; group < GROUPS; group++) {
+            load_tile<GROUP_ROWS, HEAD_WIDTH>(ring, call.q, corner_of_rows(call.problem, tile, group));
+        }
+    });
+}
+
+KERNEL(const __grid_constant__ HopperForward call) {
+    if (threadIdx.x == 0) {
+        QueryRing::init(1, 4);
+        KeyRing::init(1, COMPUTING_WARPS);
+        ValueRing::init(1, COMPUTING_WARPS);
+        init_roles(2);
+    }
+    __syncthreads();
+    const int role = warp();
+    if (role < 4) {
+        become_loader();
+        if (!is_elected_lane()) return;
+        if (role == 0) load_queries(call);
+        if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, call.k, KeyRing());
+        if (role == 2) stream_columns<VALUE_WIDTH, false>(call.problem, call.v, ValueRing());
+    } else {
+        become_computer();
+        Attender(call, role - 4).run();
+    }
+}

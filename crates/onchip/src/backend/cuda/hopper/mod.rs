@@ -1,0 +1,30 @@
+//! The `hopper` family: persistent, warp-specialised kernels on TMA and `wgmma`.
+
+mod backward;
+mod forward;
+mod roles;
+mod wgmma;
+
+pub(super) use roles::{GROUP_ROWS, PANEL_COLUMNS};
+pub(super) use wgmma::wrappers as wgmma_wrappers;
+
+use super::pass::{Pass, Request};
+use crate::error::{Result, ensure};
+use crate::tensor::DType;
+
+const MAX_HEAD: usize = 256;
+
+pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
+    let spec = request.spec;
+    ensure!(
+        spec.dtype != DType::F32,
+        Unsupported,
+        "the hopper family takes f16 and bf16; f32 needs the mma family"
+    );
+    ensure!(
+        spec.head_dim.max(spec.value_dim) <= MAX_HEAD,
+        Unsupported,
+        "the hopper family takes head sizes up to {MAX_HEAD}; larger ones need the mma family"
+    );
+    if spec.backward { backward::passes(request) } else { Ok(vec![forward::pass(request)?]) }
+}

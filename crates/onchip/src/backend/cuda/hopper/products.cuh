@@ -1,0 +1,101 @@
+// A warpgroup's asynchronous matrix products over tiles as TMA stored them.
+#pragma once
+#include "async.cuh"
+#include "fragment.cuh"
+
+constexpr int GROUP_ROWS = 64;
+
+// Describes swizzled panels whose groups of 8 rows follow each other. `step` is a multiple of 16 bytes.
+struct Descriptor {
+    u32 low;
+
+    INLINE Descriptor(u32 address, u32 panel_bytes) : low((address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16) {}
+
+    INLINE u64 at(u32 step) const {
+        constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64(8 * PANEL_ROW_BYTES >> 4) << 32;
+        return SWIZZLE_128 | GROUP_STRIDE | (low + (step >> 4));
+    }
+};
+
+// Where column `column` of a tile's first row starts.
+template <int HEIGHT> INLINE constexpr u32 column_offset(int column) {
+    return column / PANEL_COLUMNS * HEIGHT * PANEL_ROW_BYTES + column % PANEL_COLUMNS * 2;
+}
+
+// Keeps the compiler from moving its own use of these registers across a product's start or end.
+template <int N> INLINE void pin(float (&fragment)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(fragment[i])::"memory");
+}
+
+template <int N> INLINE void pin(u32 (&operand)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(operand[i])::"memory");
+}
+
+INLINE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for the product into `fragment`, after which LATER others were started.
+template <int LATER, int N> INLINE void await_product(float (&fragment)[N]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+    pin(fragment);
+}
+
+// Keeps the arithmetic behind `never_negative` ahead of the next wait, so that it runs under the product
+// awaited. The assembler lifts a wait above all that it may; asking again after a stage that is `full`, in a
+// way that seems to depend on the result, stops that.
+template <class Stages> INLINE void finish_before_waiting(float never_negative, const Stages& full) {
+#ifndef X_NOSPLIT
+    full.full().wait(full.parity ^ (never_negative < 0.f));
+#endif
+}
+
+// A warpgroup's rows of a tile as a left operand: read in place, or copied once to registers, which frees
+// the buffer and spares shared memory a third of its traffic.
+template <int WIDTH, bool IN_REGISTERS> struct Resident {
+    u32 address;
+    u32 operand[IN_REGISTERS ? WIDTH / 4 : 1];
+
+    template <class Stages> INLINE void take(Stages& ring) {
+        ring.wait_full();
+        address = ring.address();
+        if constexpr (IN_REGISTERS) {
+            const int row = threadIdx.x / 32 % 4 * 16 + lane() % 16;
+            const u32 own = row * PANEL_ROW_BYTES + (lane() / 16 ^ row % 8) * 16;
+            UNROLL for (int k = 0; k < WIDTH; k += 16) {
+                load_blocks<false>(operand + k / 4, address + (own ^ column_offset<GROUP_ROWS>(k)));
+            }
+            // The reads must be over before TMA may write here again.
+            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            __syncwarp();
+            ring.release(GROUPS);
+        }
+    }
+
+    // To be called once the last product that reads the rows is over.
+    template <class Stages> INLINE void give_back(Stages& ring) const {
+        if constexpr (!IN_REGISTERS) ring.release(GROUPS);
+    }
+
+    // Starts `dots = rows . columns`, each row with each row of the tile at `columns`.
+    template <int N> INLINE void start_dots(float (&dots)[N], u32 columns) const {
+        const Descriptor left(address, 16), right(columns, 16);
+        begin_product();
+        UNROLL for (int k = 0; k < WIDTH; k += 16) {
+            const u64 b = right.at(column_offset<2 * N>(k));
+            if constexpr (IN_REGISTERS) wgmma<false>(dots, operand + k / 4, b, k > 0);
+            else wgmma<false>(dots, left.at(column_offset<GROUP_ROWS>(k)), b, k > 0);
+        }
+        commit_product();
+    }
+};
+
+// Starts `sums += weights x tile`: a weighted sum of the rows of the tile at `address`.
+template <int N, int K> INLINE void start_weighted_sum(float (&sums)[N], u32 (&weights)[K], u32 address) {
+    constexpr int HEIGHT = 4 * K;
+    const Descriptor tile(address, HEIGHT * PANEL_ROW_BYTES);
+    pin(sums);
+    pin(weights);
+    begin_product();
+    UNROLL for (int k = 0; k < HEIGHT; k += 16) wgmma<true>(sums, weights + k / 4, tile.at(k * PANEL_ROW_BYTES), true);
+    commit_product();
+}

@@ -1,0 +1,110 @@
+//! What every kernel built on `roles.cuh` declares: its warpgroups and its rings of buffers.
+
+use std::collections::BTreeSet;
+
+use onchip_plan::{Buffer, Swizzle, Tensor, Type};
+
+use super::wgmma;
+use crate::backend::cuda::pass::{Candidate, Job, Tiling, element};
+use crate::backend::cuda::program::{Block, Declarations, Source};
+use crate::spec::AttentionSpec;
+
+pub(crate) const GROUP_ROWS: usize = 64;
+pub(crate) const PANEL_COLUMNS: usize = 64;
+const GROUP_THREADS: usize = 128;
+/// Room for a `Tile`, and how many are queued: one being written out, one begun, and one to spare.
+const TILE_BYTES: u64 = 48;
+const QUEUED_TILES: usize = 3;
+
+/// The choices that set one candidate apart.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// Computing warpgroups.
+    pub groups: usize,
+    pub columns: usize,
+    /// Stages of the streamed q or k, and of the streamed v or d_out.
+    pub stages: [usize; 2],
+    pub rows_in_registers: bool,
+}
+
+pub(super) const fn shape(
+    groups: usize,
+    columns: usize,
+    stages: [usize; 2],
+    rows_in_registers: bool,
+) -> Shape {
+    Shape { groups, columns, stages, rows_in_registers }
+}
+
+pub(super) fn dev_shape(name: &str) -> Option<Shape> {
+    crate::backend::cuda::dev::knob(name).map(|k| shape(k[0], k[1], [k[2], k[3]], k[4] != 0))
+}
+
+/// The widths of q and k, and of v and out, in whole steps of `wgmma`.
+pub(super) fn widths(spec: &AttentionSpec) -> [usize; 2] {
+    [spec.head_dim, spec.value_dim].map(|size| size.next_multiple_of(16))
+}
+
+/// A buffer with stages, and a "full" and an "empty" barrier for each.
+pub(super) fn ring(name: &str, stage: impl Into<Type>, stages: usize) -> [Buffer; 2] {
+    [
+        Buffer::new(name, stage).align(16).stages(stages as u64),
+        Buffer::barriers(format!("{name}_barriers"), 2 * stages as u64),
+    ]
+}
+
+pub(super) fn tile(spec: &AttentionSpec, height: usize, width: usize) -> Tensor {
+    Tensor::new(element(spec.dtype), [height as u64, width as u64]).swizzle(Swizzle::B128)
+}
+
+impl Shape {
+    /// Registers for the loading warpgroup and for each computing one, out of what the block starts with.
+    fn registers(self) -> (usize, usize) {
+        if let Some(k) = crate::backend::cuda::dev::knob("regs") {
+            return (k[0], k[1]);
+        }
+        if self.groups == 3 { (32, 160) } else { (24, 240) }
+    }
+
+    pub fn candidate(
+        self,
+        spec: &AttentionSpec,
+        source: Source,
+        key_major: bool,
+        declarations: Declarations,
+        mut buffers: Vec<Buffer>,
+        registers: usize,
+    ) -> Candidate {
+        let Self { groups, columns, stages, rows_in_registers } = self;
+        let [head_width, value_width] = widths(spec);
+        let (loader_registers, computer_registers) = self.registers();
+        buffers.extend(ring("tiles", Type::bytes(TILE_BYTES), QUEUED_TILES));
+        buffers.push(Buffer::barriers("nearly_loaded", 1));
+        let declarations = declarations
+            .int("GROUPS", groups)
+            .int("HEAD_WIDTH", head_width)
+            .int("VALUE_WIDTH", value_width)
+            .flag("ROWS_IN_REGISTERS", rows_in_registers)
+            .flag("TAKES_TURNS", crate::backend::cuda::dev::knob("turns").is_none_or(|k| k[0] != 0))
+            .int("LOOKAHEAD", crate::backend::cuda::dev::knob("ahead").map_or(2, |k| k[0]))
+            .int("LOADER_REGISTERS", loader_registers)
+            .int("COMPUTER_REGISTERS", computer_registers);
+        let products = BTreeSet::from([columns, head_width, value_width]);
+        let held = if rows_in_registers { ", rows in registers" } else { "" };
+        Candidate {
+            source,
+            job: Job::Hopper,
+            tiling: Tiling { rows: groups * GROUP_ROWS, columns, key_major },
+            block: Block { threads: (groups + 1) * GROUP_THREADS, resident: 1 },
+            traits: format!("{}+{} stages{held}", stages[0], stages[1]),
+            declarations: products
+                .into_iter()
+                .fold(declarations, |all, width| all.text(wgmma::wrappers(spec.dtype, width))),
+            buffers,
+            registers: (
+                if crate::backend::cuda::dev::knob("any").is_some() { 0 } else { registers },
+                computer_registers,
+            ),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! From a checked call to launches.
+
+mod backward;
+mod ceilings;
+mod forward;
+mod merge;
+mod operands;
+mod problem;
+mod queue;
+mod schedule;
+
+pub(super) use backward::backward;
+pub(super) use ceilings::{measure_ceilings, time};
+pub(super) use forward::forward;
+pub(super) use merge::merge;
+pub(super) use queue::execute;

@@ -1,0 +1,166 @@
+//! Operands as kernels take them. One whose layout they cannot use goes through scratch memory.
+
+use super::queue::Queue;
+use crate::backend::cuda::hopper::PANEL_COLUMNS;
+use crate::backend::cuda::parameters::{Pointer, Relayout, Rows, Strided, TensorMap, type_code};
+use crate::backend::cuda::pass::{CHUNK_BYTES, whole_chunks};
+use crate::backend::cuda::runtime::{TiledTensor, encode_tensor_map};
+use crate::backend::cuda::support::{self, Support};
+use crate::error::Result;
+use crate::spec::call::Operand;
+
+/// TMA's limit on a stride, in bytes.
+const MAX_STRIDE: i64 = 1 << 40;
+
+fn byte_strides(operand: &Operand) -> [i64; 4] {
+    operand.strides.map(|stride| (stride as i64).wrapping_mul(operand.dtype.size() as i64))
+}
+
+fn first(operand: &Operand) -> Pointer<u8> {
+    Pointer::new(operand.first.addr() as u64)
+}
+
+pub(super) fn strided(operand: &Operand) -> Strided {
+    let last = operand.shape.map(|size| size.saturating_sub(1).min(i32::MAX as usize) as i32);
+    Strided {
+        first: first(operand),
+        strides: byte_strides(operand),
+        last,
+        dtype: type_code(operand.dtype),
+    }
+}
+
+/// A `[batch, tokens, heads, size]` operand.
+pub(super) fn rows(operand: &Operand) -> Rows {
+    let [batch_stride, token_stride, head_stride, _] = byte_strides(operand);
+    Rows { first: first(operand), batch_stride, token_stride, head_stride }
+}
+
+/// A `[1, batch, heads, tokens]` operand.
+pub(super) fn per_query(operand: &Operand) -> Rows {
+    let [_, batch_stride, head_stride, token_stride] = byte_strides(operand);
+    Rows { first: first(operand), batch_stride, token_stride, head_stride }
+}
+
+/// Whether every row is whole, aligned chunks, as TMA and vector loads need.
+fn is_usable(operand: &Operand) -> bool {
+    let aligned = |bytes: i64| (0..MAX_STRIDE).contains(&bytes) && bytes % CHUNK_BYTES as i64 == 0;
+    operand.count() == 0
+        || operand.strides[3] == 1
+            && operand.shape[3] == whole_chunks(operand.shape[3], operand.dtype)
+            && operand.first.addr().is_multiple_of(CHUNK_BYTES)
+            && byte_strides(operand)[..3].iter().copied().all(aligned)
+}
+
+/// A result on its way to the caller's memory.
+pub(super) struct Output {
+    pub rows: Rows,
+    /// From where the kernel writes to where the caller wants it, if they differ.
+    detour: Option<(Operand, Operand)>,
+}
+
+impl Queue<'_> {
+    /// `operand`, or a copy of it, in a layout that kernels can read.
+    pub(super) fn input(&mut self, operand: &Operand) -> Result<Operand> {
+        if is_usable(operand) {
+            return Ok(*operand);
+        }
+        // An axis that is broadcast stays so.
+        let mut distinct = *operand;
+        for axis in (0..3).filter(|&axis| operand.strides[axis] == 0) {
+            distinct.shape[axis] = 1;
+        }
+        let copy = self.usable_like(&distinct);
+        self.relayout(&distinct, &copy)?;
+        let [batch, tokens, heads, _] = operand.shape;
+        Ok(Operand { shape: [batch, tokens, heads, copy.shape[3]], ..copy })
+    }
+
+    pub(super) fn output(&mut self, operand: &Operand) -> Output {
+        if is_usable(operand) {
+            return Output { rows: rows(operand), detour: None };
+        }
+        let written = self.usable_like(operand);
+        Output { rows: rows(&written), detour: Some((written, *operand)) }
+    }
+
+    pub(super) fn deliver(&self, output: &Output) -> Result<()> {
+        output.detour.as_ref().map_or(Ok(()), |(written, wanted)| self.relayout(written, wanted))
+    }
+
+    fn usable_like(&mut self, operand: &Operand) -> Operand {
+        let [batch, tokens, heads, size] = operand.shape;
+        let shape = [batch, tokens, heads, whole_chunks(size, operand.dtype)];
+        let mut strides = [0; 4];
+        let mut count = 1_usize;
+        for axis in (0..4).rev() {
+            strides[axis] = if shape[axis] == 1 { 0 } else { count as isize };
+            count = count.saturating_mul(shape[axis]);
+        }
+        let memory = self.take::<u8>(count.saturating_mul(operand.dtype.size()));
+        Operand {
+            first: std::ptr::without_provenance_mut(memory.0 as usize),
+            shape,
+            strides,
+            ..*operand
+        }
+    }
+
+    fn relayout(&self, from: &Operand, to: &Operand) -> Result<()> {
+        let count = to.count();
+        let blocks = count.div_ceil(support::THREADS).min(32 * self.stream.gpu.multiprocessors);
+        let call = Relayout {
+            from: strided(from),
+            to: strided(to),
+            count: count as u64,
+            element_bytes: to.dtype.size() as i32,
+        };
+        self.launch_support(Support::Relayout, blocks, &call)
+    }
+
+    /// Describes a usable operand to TMA, in boxes of `box_rows` tokens.
+    ///
+    /// TMA clips only at the end of an axis. So a packed tensor's batch axis is made to step by tokens too,
+    /// from an origin one whole tensor early: picking the sequence's end on that axis puts its last token at
+    /// the end of the token axis, and its neighbour's tokens read as zeros.
+    pub(super) fn tensor_map(
+        &self,
+        operand: &Operand,
+        box_rows: usize,
+        packed: bool,
+    ) -> Result<TensorMap> {
+        if self.is_dry() {
+            return Ok(TensorMap::default());
+        }
+        let box_size = [PANEL_COLUMNS as u32, box_rows as u32];
+        let [batch, tokens, heads, size] = operand.shape.map(|size| size as u64);
+        let [batch_stride, token_stride, head_stride, _] =
+            byte_strides(operand).map(|stride| stride as u64);
+        let address = first(operand).0;
+        let tensor = if operand.count() == 0 {
+            // No axis may be empty, and whatever is read here is hidden.
+            TiledTensor {
+                address: self.stream.gpu.blank,
+                sizes: [8, 1, 1, 1],
+                strides: [0; 3],
+                box_size,
+            }
+        } else if packed {
+            let address = address.wrapping_sub(tokens * token_stride);
+            TiledTensor {
+                address,
+                sizes: [size, tokens, heads, tokens + 1],
+                strides: [token_stride, head_stride, token_stride],
+                box_size,
+            }
+        } else {
+            TiledTensor {
+                address,
+                sizes: [size, tokens, heads, batch],
+                strides: [token_stride, head_stride, batch_stride],
+                box_size,
+            }
+        };
+        Ok(TensorMap { opaque: encode_tensor_map(&tensor)? })
+    }
+}

@@ -1,0 +1,285 @@
+//! The structs that kernels are given. Each is declared once, here, for both Rust and CUDA.
+
+use std::fmt::Write;
+use std::marker::PhantomData;
+
+use crate::tensor::DType;
+
+/// A type that CUDA lays out as Rust does.
+pub(crate) trait Shared {
+    fn declare(name: &str) -> String;
+}
+
+macro_rules! scalars {
+    ($($rust:ty => $cuda:literal),*) => {$(
+        impl Shared for $rust {
+            fn declare(name: &str) -> String {
+                format!("{} {name}", $cuda)
+            }
+        }
+    )*};
+}
+scalars!(u8 => "char", i32 => "int", u32 => "u32", i64 => "i64", u64 => "u64", f32 => "float");
+
+impl<T: Shared, const N: usize> Shared for [T; N] {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("{name}[{N}]"))
+    }
+}
+
+/// An address on the device; null by default.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub(crate) struct Pointer<T>(pub u64, PhantomData<T>);
+
+impl<T> Pointer<T> {
+    pub fn new(address: u64) -> Self {
+        Self(address, PhantomData)
+    }
+}
+
+impl<T: Shared> Shared for Pointer<T> {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("*{name}"))
+    }
+}
+
+/// The number by which kernels know a floating-point type.
+pub(crate) fn type_code(dtype: DType) -> i32 {
+    match dtype {
+        DType::F16 => 1,
+        DType::BF16 => 2,
+        _ => 0,
+    }
+}
+
+/// Sequences that `list_tiles.cu` adds for tokens outside the offsets.
+pub(crate) const STRAY_SEQUENCES: usize = 4;
+/// Parts of a merge that fit in a kernel's parameters.
+pub(crate) const FEW_PARTS: usize = 24;
+
+macro_rules! shared_structs {
+    ($($(#[$meta:meta])* struct $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty,)* })*) => {
+        $(
+            $(#[$meta])*
+            #[derive(Clone, Copy, Default)]
+            #[repr(C)]
+            pub(crate) struct $name { $($(#[$field_meta])* pub $field: $type,)* }
+
+            impl Shared for $name {
+                fn declare(name: &str) -> String {
+                    format!("{} {name}", stringify!($name))
+                }
+            }
+        )*
+
+        /// The CUDA declarations of every struct here, and of the constants above.
+        pub(crate) fn declarations() -> String {
+            let [f32, f16, bf16] = [DType::F32, DType::F16, DType::BF16].map(type_code);
+            let mut text = format!("constexpr int F32 = {f32}, F16 = {f16}, BF16 = {bf16}, STRAY_SEQUENCES = {STRAY_SEQUENCES};\n");
+            $(
+                let (name, size, alignment) = (stringify!($name), size_of::<$name>(), align_of::<$name>());
+                let fields = [$(<$type>::declare(stringify!($field))),*].join("; ");
+                let _ = writeln!(text, "struct alignas({alignment}) {name} {{ {fields}; }};\nstatic_assert(sizeof({name}) == {size});");
+            )*
+            text
+        }
+    };
+}
+
+shared_structs! {
+    #[repr(align(64))]
+    struct TensorMap {
+        opaque: [u64; 16],
+    }
+
+    /// A tensor of contiguous rows, or of single numbers. Strides are in bytes.
+    struct Rows {
+        first: Pointer<u8>,
+        batch_stride: i64,
+        token_stride: i64,
+        head_stride: i64,
+    }
+
+    /// A tensor in any layout. Strides are in bytes.
+    struct Strided {
+        first: Pointer<u8>,
+        strides: [i64; 4],
+        /// The highest index of each axis.
+        last: [i32; 4],
+        dtype: i32,
+    }
+
+    /// Sizes and options. A tensor that is absent is null.
+    struct Problem {
+        batch: i32,
+        queries: i32,
+        keys: i32,
+        heads: i32,
+        /// Query heads for each KV head.
+        group: i32,
+        left: i32,
+        right: i32,
+        bottom_right: i32,
+        scale: f32,
+        softcap: f32,
+        scale_over_softcap: f32,
+        /// What takes a deferred score to base 2.
+        deferred_factor: f32,
+        dropout_threshold: u32,
+        dropout_gain: f32,
+        seed: u64,
+        stored_seed: Pointer<u64>,
+        bias: Strided,
+        mask: Strided,
+        alibi_slopes: Strided,
+        sinks: Strided,
+    }
+
+    struct Sequence {
+        first_query: i32,
+        queries: i32,
+        first_key: i32,
+        keys: i32,
+    }
+
+    /// Stands for as many tiles of a packed sequence as there are heads.
+    struct Slot {
+        sequence: u32,
+        first_of_sequence: u32,
+    }
+
+    struct Schedule {
+        /// How many there are, unless packed.
+        tiles: u32,
+        /// On the side of the rows.
+        heads: u32,
+        /// How many columns of all heads together fit in L2.
+        section_columns: i32,
+        /// Hands tiles to persistent blocks; null if each block has at most one.
+        counter: Pointer<u32>,
+        sequences: Pointer<Sequence>,
+        slots: Pointer<Slot>,
+        slot_count: Pointer<u32>,
+    }
+
+    struct ForwardOutputs {
+        out: Rows,
+        lse: Rows,
+    }
+
+    struct Statistics {
+        lse: f32,
+        delta: f32,
+    }
+
+    struct BackwardTensors {
+        statistics: Rows,
+        d_q: Rows,
+        d_k: Rows,
+        d_v: Rows,
+        d_bias: Strided,
+        query_sums: Pointer<f32>,
+        fragments_per_head: i64,
+    }
+
+    struct HopperForward {
+        q: TensorMap,
+        k: TensorMap,
+        v: TensorMap,
+        problem: Problem,
+        schedule: Schedule,
+        outputs: ForwardOutputs,
+    }
+
+    struct HopperBackward {
+        q: TensorMap,
+        k: TensorMap,
+        v: TensorMap,
+        d_out: TensorMap,
+        problem: Problem,
+        schedule: Schedule,
+        tensors: BackwardTensors,
+    }
+
+    struct MmaForward {
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        problem: Problem,
+        schedule: Schedule,
+        outputs: ForwardOutputs,
+    }
+
+    struct MmaBackward {
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        d_out: Rows,
+        problem: Problem,
+        schedule: Schedule,
+        tensors: BackwardTensors,
+    }
+
+    struct Relayout {
+        from: Strided,
+        to: Strided,
+        count: u64,
+        element_bytes: i32,
+    }
+
+    struct ListTiles {
+        query_offsets: Strided,
+        key_offsets: Strided,
+        batch: i32,
+        queries: i32,
+        keys: i32,
+        key_major: i32,
+        tile_rows: i32,
+        sequences: Pointer<Sequence>,
+        slots: Pointer<Slot>,
+        slot_count: Pointer<u32>,
+    }
+
+    struct RowStatistics {
+        out: Rows,
+        d_out: Rows,
+        lse: Rows,
+        d_lse: Rows,
+        statistics: Rows,
+        rows: u64,
+        queries: i32,
+        heads: i32,
+        /// 16-byte pieces in a row.
+        chunks: i32,
+        dtype: i32,
+        reference_per_nat: f32,
+    }
+
+    struct SinkGradient {
+        lse: Rows,
+        statistics: Rows,
+        sinks: Strided,
+        d_sinks: Strided,
+        batch: i32,
+        queries: i32,
+    }
+
+    struct Partial {
+        out: Strided,
+        lse: Strided,
+    }
+
+    struct Merge {
+        merged: Partial,
+        rows: u64,
+        part_count: i32,
+        few_parts: [Partial; FEW_PARTS],
+        many_parts: Pointer<Partial>,
+    }
+
+    struct Ceiling {
+        rounds: i32,
+        sums: Pointer<f32>,
+    }
+}

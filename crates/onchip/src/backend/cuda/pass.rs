@@ -1,0 +1,183 @@
+//! The kernels that serve a spec, and how one is picked from several candidates.
+
+use onchip_plan::{Buffer, Element, Planner, Target};
+
+use super::parameters::type_code;
+use super::program::{Block, Declarations, Program, Source};
+use crate::error::{Result, error};
+use crate::spec::AttentionSpec;
+use crate::tensor::DType;
+
+/// What a pass does, which decides its parameters and its grid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Job {
+    /// Persistent blocks that read through TMA.
+    Hopper,
+    /// A block for each tile and each slice of the values.
+    Mma { slices: usize },
+    /// The same, adding to f32 sums of d_q that are `width` wide.
+    MmaAddingQueries { width: usize },
+    /// A block for each tile of the bias. It runs only when that gradient is asked for.
+    BiasGradient,
+}
+
+/// `rows` stay on chip while blocks of `columns` stream past.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tiling {
+    pub rows: usize,
+    pub columns: usize,
+    /// The rows are keys rather than queries.
+    pub key_major: bool,
+}
+
+impl Tiling {
+    pub fn queries(self) -> usize {
+        if self.key_major { self.columns } else { self.rows }
+    }
+
+    pub fn keys(self) -> usize {
+        if self.key_major { self.rows } else { self.columns }
+    }
+}
+
+/// One way to do a pass, not yet known to fit.
+pub(crate) struct Candidate {
+    pub source: Source,
+    pub job: Job,
+    pub tiling: Tiling,
+    pub block: Block,
+    /// What sets it apart, beyond its tiles.
+    pub traits: String,
+    pub declarations: Declarations,
+    pub buffers: Vec<Buffer>,
+    /// An estimate of what a computing thread needs, and what it may have.
+    pub registers: (usize, usize),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pass {
+    /// The tensors that it computes.
+    pub computes: &'static str,
+    pub job: Job,
+    pub tiling: Tiling,
+    pub label: String,
+    pub program: Program,
+    /// The other candidates, each with the reason that it lost.
+    pub rejected: Vec<(String, String)>,
+}
+
+/// A spec and the chip that it is to run on.
+pub(crate) struct Request<'a> {
+    pub spec: &'a AttentionSpec,
+    pub target: &'a Target,
+    pub memory_reuse: bool,
+    /// Whether to go on past the winner, to tell why the rest lost.
+    pub explain: bool,
+}
+
+impl Request<'_> {
+    /// The first candidate that fits the chip.
+    pub fn first_fit(
+        &self,
+        computes: &'static str,
+        candidates: impl IntoIterator<Item = Candidate>,
+    ) -> Result<Pass> {
+        let (mut winner, mut rejected) = (None, Vec::new());
+        for candidate in candidates {
+            let Candidate { job, tiling, traits, .. } = &candidate;
+            let label = format!("{}x{} {traits}", tiling.queries(), tiling.keys());
+            match self.fit(&candidate) {
+                Ok(program) if winner.is_none() => winner = Some((*job, *tiling, label, program)),
+                Ok(_) => rejected.push((label, "fits, but ranks lower".into())),
+                Err(reason) => rejected.push((label, reason)),
+            }
+            if winner.is_some() && !self.explain {
+                break;
+            }
+        }
+        let Some((job, tiling, label, program)) = winner else {
+            let (label, reason) = rejected.pop().unwrap_or_default();
+            return Err(error!(
+                Unsupported,
+                "no kernel for {computes} fits {}; the smallest, {label}, {reason}",
+                self.target.name()
+            ));
+        };
+        Ok(Pass { computes, job, tiling, label, program, rejected })
+    }
+
+    fn fit(&self, candidate: &Candidate) -> Result<Program, String> {
+        let Candidate { source, tiling, block, registers: (needed, available), .. } = *candidate;
+        if needed > available {
+            return Err(format!("needs about {needed} registers a thread, and has {available}"));
+        }
+        let planner = Planner::new(self.target)
+            .reuse(self.memory_reuse)
+            .buffers(candidate.buffers.iter().cloned());
+        let plan = planner.solve().map_err(|cause| match cause.shortfall() {
+            Some(bytes) => format!("needs {bytes} more bytes of shared memory"),
+            None => cause.to_string(),
+        })?;
+        let blocks = self.target.occupancy(plan.shared_bytes(), block.threads as u32, None).blocks()
+            as usize;
+        if blocks < block.resident {
+            return Err(format!(
+                "needs {} blocks on a multiprocessor, and shared memory holds {blocks}",
+                block.resident
+            ));
+        }
+        let declarations = spec_declarations(self.spec, candidate.declarations.clone())
+            .int("ROWS", tiling.rows)
+            .int("COLUMNS", tiling.columns)
+            .flag("KEY_MAJOR", tiling.key_major);
+        Ok(Program::new(source, block, &super::dev::defines(declarations), plan))
+    }
+}
+
+/// Kernels move rows in pieces of this many bytes.
+pub(crate) const CHUNK_BYTES: usize = 16;
+
+/// A head size as kernels see it: whole chunks, the rest of which are zeros.
+pub(crate) fn whole_chunks(size: usize, dtype: DType) -> usize {
+    size.next_multiple_of(CHUNK_BYTES / dtype.size())
+}
+
+/// See `scores.cuh`.
+pub(crate) fn defers_scale(spec: &AttentionSpec) -> bool {
+    spec.bias.is_none() && !spec.alibi && !spec.unusual_scale && spec.dtype != DType::F32
+}
+
+/// Registers that the options take, beyond the scores themselves, to work on `scores` of them a thread.
+pub(crate) fn option_registers(spec: &AttentionSpec, scores: usize) -> usize {
+    let loads = usize::from(spec.bias.is_some()) + usize::from(spec.mask);
+    loads * (6 + scores / 2)
+        + usize::from(spec.dropout) * (6 + scores / 4)
+        + usize::from(spec.alibi) * 4
+        + usize::from(spec.softcap && spec.backward) * scores
+}
+
+pub(crate) fn element(dtype: DType) -> Element {
+    match dtype {
+        DType::F16 => Element::F16,
+        DType::BF16 => Element::Bf16,
+        _ => Element::F32,
+    }
+}
+
+fn spec_declarations(spec: &AttentionSpec, declarations: Declarations) -> Declarations {
+    declarations
+        .int("DTYPE", type_code(spec.dtype))
+        .int("ELEMENT_BYTES", spec.dtype.size())
+        .int("HEAD_DIM", whole_chunks(spec.head_dim, spec.dtype))
+        .int("VALUE_DIM", whole_chunks(spec.value_dim, spec.dtype))
+        .flag("CAUSAL", spec.causal && !spec.window)
+        .flag("WINDOW", spec.window)
+        .flag("SOFTCAP", spec.softcap)
+        .flag("BIAS", spec.bias.is_some())
+        .int("BIAS_DTYPE", spec.bias.map_or(0, type_code))
+        .flag("MASK", spec.mask)
+        .flag("ALIBI", spec.alibi)
+        .flag("DROPOUT", spec.dropout)
+        .flag("PACKED", spec.packed)
+        .flag("DEFERRED", defers_scale(spec))
+}

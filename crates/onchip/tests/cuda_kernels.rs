@@ -1,0 +1,140 @@
+//! CUDA kernels with no GPU: every variant gets one that fits, and they compile with no spills.
+#![cfg(feature = "cuda")]
+
+use onchip::cuda::{self, Explanation};
+use onchip::{AttentionSpec, DType, DeviceOptions};
+use rayon::prelude::*;
+
+fn has_nvrtc(test: &str) -> bool {
+    onchip_check::available("nvrtc", test, cuda::compile("", &"sm_90".parse().unwrap()))
+}
+
+fn explain(spec: AttentionSpec, target: &str) -> Explanation {
+    cuda::explain(&spec, &target.parse().unwrap(), &DeviceOptions::new())
+        .unwrap_or_else(|error| panic!("{spec:?} on {target}: {error}"))
+}
+
+fn every_option(spec: AttentionSpec) -> AttentionSpec {
+    spec.window(true)
+        .softcap(true)
+        .bias(Some(DType::F32))
+        .mask(true)
+        .alibi(true)
+        .dropout(true)
+        .packed(true)
+}
+
+fn with_backward(spec: AttentionSpec) -> [AttentionSpec; 2] {
+    [spec, spec.backward(true)]
+}
+
+#[test]
+fn every_head_size_fits_every_card() {
+    let sizes = [1, 24, 64, 80, 100, 128, 160, 192, 224, 256];
+    for target in ["sm_80", "sm_86", "sm_90", "sm_120"] {
+        for dtype in [DType::BF16, DType::F32] {
+            let pairs = sizes.iter().flat_map(|&size| [(size, size), (size, 257 - size)]);
+            let specs = pairs.map(|(head, value)| AttentionSpec::new(dtype, head).value_dim(value));
+            let specs = specs.flat_map(|spec| {
+                [spec, spec.backward(true), spec.backward(true).deterministic(true)]
+            });
+            let wide = [320, 512, 576].map(|size| AttentionSpec::new(dtype, size));
+            for spec in specs.chain(wide).flat_map(|spec| [spec, every_option(spec)]) {
+                let explanation = explain(spec, target);
+                for kernel in explanation.kernels() {
+                    assert!(kernel.plan().shared_bytes() <= explanation.target().bytes_per_block());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn memory_is_reused_unless_that_is_turned_off() {
+    let spec = AttentionSpec::new(DType::BF16, 64).bias(Some(DType::F32)).backward(true);
+    let bytes = |options: DeviceOptions| {
+        let explanation = cuda::explain(&spec, &"sm_80".parse().unwrap(), &options).unwrap();
+        explanation.kernels().last().unwrap().plan().shared_bytes()
+    };
+    assert!(bytes(DeviceOptions::new()) < bytes(DeviceOptions::new().memory_reuse(false)));
+}
+
+fn assert_clean(variants: Vec<(AttentionSpec, &str)>) {
+    let faults: Vec<String> = (variants.into_par_iter())
+        .flat_map_iter(|(spec, target)| {
+            let explanation = explain(spec, target);
+            let faults = explanation.kernels().iter().filter_map(|kernel| {
+                let usage = kernel.compile().unwrap_or_else(|error| panic!("{error}"));
+                assert!(usage.registers > 0, "the assembler's report was not understood");
+                let clean = usage.spilled_bytes == 0 && !usage.serialized;
+                (!clean).then(|| {
+                    format!(
+                        "{target} {} {}: {usage:?} for {spec:?}",
+                        kernel.computes(),
+                        kernel.label()
+                    )
+                })
+            });
+            faults.collect::<Vec<_>>()
+        })
+        .collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn the_common_variants_do_not_spill() {
+    if !has_nvrtc("compiling the common CUDA kernels") {
+        return;
+    }
+    let mut variants = Vec::new();
+    for head_dim in [64, 128, 256] {
+        let spec = AttentionSpec::new(DType::BF16, head_dim);
+        for target in ["sm_80", "sm_89", "sm_90"] {
+            variants.extend(
+                [spec, spec.causal(true)]
+                    .into_iter()
+                    .flat_map(with_backward)
+                    .map(|spec| (spec, target)),
+            );
+        }
+        variants.push((spec.backward(true).deterministic(true), "sm_80"));
+        variants.extend(
+            with_backward(AttentionSpec::new(DType::F16, head_dim).causal(true).packed(true))
+                .map(|spec| (spec, "sm_90")),
+        );
+        variants.extend(
+            with_backward(AttentionSpec::new(DType::F32, head_dim)).map(|spec| (spec, "sm_90")),
+        );
+    }
+    assert_clean(variants);
+}
+
+#[test]
+fn options_odd_sizes_and_newer_cards_do_not_spill() {
+    if !has_nvrtc("compiling CUDA kernels with options") {
+        return;
+    }
+    let spec = |head_dim| AttentionSpec::new(DType::BF16, head_dim).causal(true);
+    let specs = [
+        spec(64).alibi(true),
+        spec(64).dropout(true),
+        spec(128).window(true),
+        spec(128).softcap(true),
+        spec(128).mask(true),
+        spec(128).bias(Some(DType::BF16)),
+        spec(256).softcap(true).window(true),
+        spec(96),
+        spec(192).value_dim(128),
+        every_option(spec(128)),
+    ];
+    let mut variants: Vec<_> = specs
+        .into_iter()
+        .flat_map(with_backward)
+        .flat_map(|spec| [(spec, "sm_80"), (spec, "sm_90")])
+        .collect();
+    for target in ["sm_100", "sm_120"] {
+        variants.extend(with_backward(spec(128)).map(|spec| (spec, target)));
+    }
+    variants.push((spec(576).value_dim(512), "sm_90"));
+    assert_clean(variants);
+}
