@@ -2,9 +2,11 @@
 
 mod attention;
 mod bench;
+mod cache;
 mod check;
 mod common;
 mod devices;
+mod explain;
 
 use std::process::ExitCode;
 
@@ -34,6 +36,11 @@ enum Command {
     Devices,
     /// Run the conformance suite on this machine's devices
     Check(check::Args),
+    /// Show which kernels a chip would get, their memory, and why others lost
+    #[command(subcommand)]
+    Explain(explain::Command),
+    /// List, warm or clear the compiled kernels
+    Cache(cache::Args),
 }
 
 fn run(command: Command, printer: Printer) -> Result<Verdict> {
@@ -42,6 +49,8 @@ fn run(command: Command, printer: Printer) -> Result<Verdict> {
         Command::Bench(command) => bench::run(&command, printer),
         Command::Devices => devices::run(printer),
         Command::Check(args) => check::run(&args, printer),
+        Command::Explain(command) => explain::run(&command, printer),
+        Command::Cache(args) => cache::run(&args, printer),
     }
 }
 

@@ -7,6 +7,8 @@ pub mod passes;
 mod print;
 pub mod scores;
 pub mod size;
+pub mod target;
+pub mod variant;
 
 pub use error::{Error, Result, Verdict, exit_code};
 pub use print::{Printer, note, warn};

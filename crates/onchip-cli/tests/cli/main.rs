@@ -3,4 +3,5 @@
 mod attention;
 mod bad_input;
 mod commands;
+mod kernels;
 mod support;
