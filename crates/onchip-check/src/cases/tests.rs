@@ -42,7 +42,7 @@ fn options(recipe: &Recipe) -> Vec<(String, usize)> {
     ]
 }
 
-/// For each of `groups` of cases, every option with the type as the first.
+/// The type and options of each case that has one of these types.
 fn table(cases: Vec<Case>, dtypes: &[DType]) -> Vec<Vec<(String, usize)>> {
     let row = |recipe: &Recipe| {
         assert!(recipe.backward);

@@ -154,7 +154,10 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
     ) {
         let Self { problem, sequence, head, .. } = *self;
         let Softmax { queries, weights, factors, kept, slopes, sink_weights } = softmax;
-        let d_weights = (d_out.dot(&v.t()) * factors).mapv_into(|x| self.store(x));
+        let mut d_weights = d_out.dot(&v.t()) * factors;
+        d_weights.zip_mut_with(weights, |d_weight, weight| {
+            *d_weight = if weight.is_zero() { T::zero() } else { self.store(*d_weight) };
+        });
         let mut d_products = Array2::zeros(weights.dim());
         let mut sizes = Array2::zeros(weights.dim());
         for (row, query) in queries.clone().enumerate() {

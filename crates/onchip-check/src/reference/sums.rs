@@ -26,7 +26,7 @@ impl<T: Real> Sums<T> {
         let largest = rows.fold_axis(Axis(1), 0.0_f64, |most, &x| most.max(x.abs().into()));
         let squares = sizes.mapv(|size| size.into().powi(2)).dot(&largest.mapv(|x| x * x));
         let part = ndarray::Slice::from(first..first + weights.nrows());
-        self.values.slice_axis_mut(Axis(0), part).scaled_add(T::one(), &weights.dot(&rows));
+        self.values.slice_axis_mut(Axis(0), part).scaled_add(T::one(), &product(weights, rows));
         self.squares.slice_axis_mut(Axis(0), part).scaled_add(1.0, &squares);
     }
 
@@ -44,4 +44,16 @@ impl<T: Real> Sums<T> {
             self.squares[to] += part.squares[from];
         }
     }
+}
+
+/// `weights . rows`, in which a weight of 0 takes nothing from its row, not even a NaN.
+fn product<T: Real>(weights: ArrayView2<'_, T>, rows: ArrayView2<'_, T>) -> Array2<T> {
+    if rows.iter().all(|value| value.is_finite()) {
+        return weights.dot(&rows);
+    }
+    let mut sums = Array2::zeros((weights.nrows(), rows.ncols()));
+    for ((to, from), &weight) in weights.indexed_iter().filter(|(_, weight)| !weight.is_zero()) {
+        sums.row_mut(to).scaled_add(weight, &rows.row(from));
+    }
+    sums
 }

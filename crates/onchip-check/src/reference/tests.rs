@@ -122,3 +122,17 @@ fn merging_two_ranges_of_keys_gives_attention_over_both() {
         }
     }
 }
+
+#[test]
+fn a_hidden_key_counts_for_nothing_whatever_it_holds() {
+    let mut clean = Recipe::new(F32, 3, 4, 5).problem(&mut Random::new(3));
+    clean.mask = Some(Tensor::from_fn(DType::Bool, &[5], |key| (key != 2).into()));
+    let mut spoiled = clean.clone();
+    for tensor in [&mut spoiled.k, &mut spoiled.v] {
+        tensor.edit(|[_, key, ..], old| if key == 2 { f32::NAN } else { old });
+    }
+    for (clean, spoiled) in attention(&clean, Exact).iter().zip(attention(&spoiled, Exact)) {
+        let near = clean.values.iter().zip(&spoiled.values).all(|(a, b)| (a - b).abs() < 1e-14);
+        assert!(near, "{}", clean.name);
+    }
+}

@@ -135,7 +135,7 @@ impl Suite {
             }
             let mut usable = true;
             trial.run(&variant.device, expected, settings, &mut |pass| {
-                usable &= !pass.2.as_ref().is_err_and(|error| error.kind() == ErrorKind::Driver);
+                usable &= !trial::breaks_device(&pass);
                 let twin = earlier.iter().find(|(label, name, _)| {
                     Some(*label) == variant.twin.as_deref() && *name == pass.0
                 });

@@ -28,6 +28,11 @@ pub(super) struct Settings {
 /// A pass's name, what was found in it, and whether it ran to its end.
 pub(super) type Pass = (&'static str, Findings, Result<()>);
 
+/// After a driver error, every later call on the device would fail too.
+pub(super) fn breaks_device((.., result): &Pass) -> bool {
+    result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Driver)
+}
+
 pub(super) enum Trial<'c> {
     Attention { recipe: &'c Recipe, problem: Box<Problem> },
     Merge { recipe: &'c MergeRecipe, parts: Vec<[Tensor; 2]> },
@@ -134,9 +139,9 @@ fn attention(
         judged(call, judge, &mut saved, findings, |outputs, action| call.forward(outputs, action))
     });
     let sound = forward.1.faults.is_empty() && forward.2.is_ok();
-    let ran = forward.2.is_ok();
+    let broken = breaks_device(&forward);
     report(forward);
-    if problem.d_out.is_none() || !ran {
+    if problem.d_out.is_none() || broken || saved.is_empty() {
         return;
     }
     if !recipe.options.deterministic {
