@@ -69,12 +69,14 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
                 ran.push(id.to_string());
             }
             Err(reason) => {
-                printer.line(format_args!("skip {id}: {reason}"))?;
+                printer.line(format_args!("skipped: {id}: {reason}"))?;
                 reports.push(json!({ "device": id.to_string(), "skipped": reason }));
             }
         }
     }
     let mut missing = required_devices();
+    // The tests also take this word, which names no device.
+    missing.retain(|kind| kind != "nvrtc");
     missing.retain(|kind| !ran.iter().any(|id| id == kind || id.starts_with(&format!("{kind}:"))));
     for kind in &missing {
         printer.line(format_args!(

@@ -121,7 +121,7 @@ fn tally<K: PartialEq, const N: usize>(
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for ((family, reason), count) in self.skips() {
-            writeln!(f, "skip {count} in {family}: {reason}")?;
+            writeln!(f, "skipped: {count} passes in {family}: {reason}")?;
         }
         for (family, [passed, failed, skipped]) in self.counts() {
             writeln!(f, "{family}: {passed} passed, {failed} failed, {skipped} skipped")?;

@@ -53,10 +53,11 @@ fn check_can_name_each_case_before_it_runs() {
 fn check_prints_a_missing_device_as_a_skip_unless_it_is_required() {
     let words = "check --filter merge/f32-two";
     let missing = Device::cuda(0).is_err();
-    assert_eq!(run(words).ok().stdout.contains("skip cuda:0: "), missing);
-    let required = Run::of(Folder::empty().command(words).env("ONCHIP_REQUIRE", "cpu, cuda"));
+    assert_eq!(run(words).ok().stdout.contains("skipped: cuda:0: "), missing);
+    let required = Run::of(Folder::empty().command(words).env("ONCHIP_REQUIRE", "cpu, cuda,nvrtc"));
     assert_eq!(required.code, Some(missing.into()));
     assert_eq!(required.stdout.contains("FAIL cuda"), missing);
+    assert!(!required.stdout.contains("FAIL nvrtc"));
 }
 
 #[test]
