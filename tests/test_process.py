@@ -30,6 +30,16 @@ def test_importing_loads_no_array_library():
     assert not {"torch", "numpy", "jax", "cupy"} & set(loaded)
 
 
+def test_nvrtc_is_sought_where_python_finds_nvidias_wheels(tmp_path, monkeypatch):
+    roots = []
+    (tmp_path / "with" / "nvidia").mkdir(parents=True)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), str(tmp_path / "with")])
+    monkeypatch.setattr(onchip._native, "add_search_root", roots.append)
+    with pytest.raises(RuntimeError):
+        onchip.attention(X, X, X, device="cuda:99")
+    assert roots == [str(tmp_path / "with")]
+
+
 def test_devices_start_with_the_cpu():
     cpu = onchip.devices()[0]
     assert (cpu.id, cpu.problem) == ("cpu", None)

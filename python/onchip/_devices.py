@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -53,12 +55,22 @@ def current_limits() -> Limits:
 @functools.cache
 def open_device(which: int | str, limits: Limits) -> _native.Device:
     """Opens a device, given by location or by name, once."""
+    if which not in (-1, "cpu"):
+        for root in sys.path:
+            _search_for_nvrtc(root)
     # Every name of a device shares its threads and loaded kernels, and a GPU uses no threads.
     if isinstance(which, str):
         return open_device(_native.Device(which, *limits).location, limits)
     if which >= 0 and limits.threads is not None:
         return open_device(which, limits._replace(threads=None))
     return _native.Device("cpu" if which < 0 else f"cuda:{which}", *limits)
+
+
+@functools.cache
+def _search_for_nvrtc(root: str) -> None:
+    """Lets the compiler be found wherever this interpreter would import NVIDIA's wheels from."""
+    if os.path.isdir(os.path.join(root, "nvidia")):
+        _native.add_search_root(os.path.abspath(root))
 
 
 def devices() -> list[DeviceInfo]:

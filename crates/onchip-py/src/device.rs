@@ -1,5 +1,7 @@
 //! Devices, and what they report.
 
+use std::path::PathBuf;
+
 use onchip::{DeviceId, DeviceOptions, Location};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -10,6 +12,12 @@ use crate::error::Result;
 #[pyfunction]
 pub fn detect(py: Python<'_>) -> Vec<String> {
     py.detach(DeviceId::detect).iter().map(DeviceId::to_string).collect()
+}
+
+/// Adds a folder of Python packages in which to look for NVIDIA's NVRTC wheel.
+#[pyfunction]
+pub fn add_search_root(root: PathBuf) {
+    onchip::cuda::add_search_root(root);
 }
 
 /// An open device.

@@ -16,7 +16,7 @@ mod _native {
     #[pymodule_export]
     use crate::attention::{attention, attention_backward, warm};
     #[pymodule_export]
-    use crate::device::{Device, Report, detect};
+    use crate::device::{Device, Report, add_search_root, detect};
     #[pymodule_export]
     use crate::dlpack::{Array, read_dlpack};
     #[pymodule_export]
