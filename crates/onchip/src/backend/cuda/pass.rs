@@ -150,7 +150,8 @@ pub(crate) fn defers_scale(spec: &AttentionSpec) -> bool {
 /// Registers that the options take, beyond the scores themselves, to work on `scores` of them a thread.
 pub(crate) fn option_registers(spec: &AttentionSpec, scores: usize) -> usize {
     let loads = usize::from(spec.bias.is_some()) + usize::from(spec.mask);
-    loads * (6 + scores / 2)
+    usize::from(loads > 0) * scores / 2
+        + loads * (4 + scores / 2)
         + usize::from(spec.dropout) * (6 + scores / 4)
         + usize::from(spec.alibi) * 4
         + usize::from(spec.softcap && spec.backward) * scores

@@ -10,8 +10,8 @@ use crate::spec::AttentionSpec;
 
 const SOURCE: Source = Source { name: "hopper_backward", text: include_str!("backward.cu") };
 
-/// Addresses, counters and statistics.
-const FIXED_REGISTERS: usize = 28;
+/// Addresses and counters. Rows that are queries hold their statistics too.
+const FIXED_REGISTERS: usize = 24;
 
 /// Which gradients a pass sums.
 #[derive(Clone, Copy)]
@@ -81,6 +81,7 @@ fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
     ];
     let scores = columns / 2;
     let registers = FIXED_REGISTERS
+        + usize::from(!sums.key_major) * 4
         + scores
         + option_registers(spec, scores)
         + usize::from(sums.head) * (head_width / 2 + scores)

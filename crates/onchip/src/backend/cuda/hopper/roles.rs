@@ -59,11 +59,16 @@ pub(super) fn tile(spec: &AttentionSpec, height: usize, width: usize) -> Tensor 
 
 impl Shape {
     /// Registers for the loading warpgroup and for each computing one, out of what the block starts with.
-    fn registers(self) -> (usize, usize) {
+    fn registers(self, packed_keys: bool) -> (usize, usize) {
         if let Some(k) = crate::backend::cuda::dev::knob("regs") {
             return (k[0], k[1]);
         }
-        if self.groups == 3 { (32, 160) } else { (24, 240) }
+        match self.groups {
+            3 => (32, 160),
+            // Finding a packed tile of keys is the one job that the loader cannot do in 24.
+            _ if packed_keys => (40, 232),
+            _ => (24, 240),
+        }
     }
 
     pub fn candidate(
@@ -77,7 +82,7 @@ impl Shape {
     ) -> Candidate {
         let Self { groups, columns, stages, rows_in_registers } = self;
         let [head_width, value_width] = widths(spec);
-        let (loader_registers, computer_registers) = self.registers();
+        let (loader_registers, computer_registers) = self.registers(spec.packed && key_major);
         buffers.extend(ring("tiles", Type::bytes(TILE_BYTES), QUEUED_TILES));
         buffers.push(Buffer::barriers("nearly_loaded", 1));
         let declarations = declarations

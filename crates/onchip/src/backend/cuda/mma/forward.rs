@@ -83,6 +83,7 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let fragments = rows / warps / 16;
     let held = if rows_in_registers { head_width / 4 } else { 0 };
     let registers = FIXED_REGISTERS
+        + usize::from(spec.window) * 2 * fragments
         + fragments * (value_width / 2 + columns / 2 + held)
         + option_registers(spec, fragments * columns / 2);
     Candidate {
