@@ -64,15 +64,23 @@ template <u32 OFFSET, u32 STRIDE, u32 STAGES, u32 BARRIERS> struct Ring {
 // A tile is stored as panels of 64 columns: 128-byte rows under the 128-byte swizzle.
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
 
-// A box's corner. TMA fills what lies past a sequence's end with zeros; see `launch/operands.rs` for how a packed
-// sequence gets an end of its own.
+// A box's corner. TMA fills what lies past a sequence's end with zeros; see `launch/operands.rs` for how a
+// packed sequence gets an end of its own.
 struct Corner {
     int token, head, batch;
 
-    INLINE Corner(int sequence, Span span, int all_tokens, int row, int head)
-        : token(PACKED ? all_tokens - span.count + row : row), head(head),
+    INLINE Corner(int sequence, Span span, int row, int head)
+        : token(PACKED ? PACKED_AXIS - span.count + row : row), head(head),
           batch(PACKED ? span.start + span.count : sequence) {}
 };
+
+// One panel of a box. `BEFORE` and `AFTER` are the instruction's text around the map and its coordinates.
+#define TENSOR_INSTRUCTION(NAME, BEFORE, AFTER, COLUMN, TARGET, BARRIER)                                        \
+    if constexpr (PACKED) TENSOR_RANK(NAME ".5d" BEFORE " [%0, {%1, %2, %3, %4, %5}]" AFTER, COLUMN, TARGET, BARRIER); \
+    else TENSOR_RANK(NAME ".4d" BEFORE " [%0, {%1, %2, %3, %4}]" AFTER, COLUMN, TARGET, BARRIER)
+#define TENSOR_RANK(TEXT, COLUMN, TARGET, BARRIER)                                                              \
+    asm volatile(TEXT ";" ::"l"(&map), "r"(COLUMN), "r"(corner.token), "r"(corner.head), "r"(corner.batch),     \
+                 "r"(PACKED_AXIS), "r"(TARGET), "r"(BARRIER) : "memory")
 
 // Waits for the ring's next stage and fills it with HEIGHT rows of WIDTH elements.
 template <int HEIGHT, int WIDTH, class Stages> INLINE void load_tile(Stages& ring, const TensorMap& map, Corner corner) {
@@ -80,17 +88,14 @@ template <int HEIGHT, int WIDTH, class Stages> INLINE void load_tile(Stages& rin
     ring.wait_empty();
     ring.full().arrive_expecting(PANELS * HEIGHT * PANEL_ROW_BYTES);
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                     ::"r"(ring.address() + panel * HEIGHT * PANEL_ROW_BYTES), "l"(&map), "r"(panel * PANEL_COLUMNS),
-                     "r"(corner.token), "r"(corner.head), "r"(corner.batch), "r"(ring.full().address) : "memory");
+        TENSOR_INSTRUCTION("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6],", ", [%7]",
+                           panel * PANEL_COLUMNS, ring.address() + panel * HEIGHT * PANEL_ROW_BYTES, ring.full().address);
     }
     ring.advance();
 }
 
 template <int WIDTH> INLINE void prefetch_tile(const TensorMap& map, Corner corner) {
     UNROLL for (int column = 0; column < WIDTH; column += PANEL_COLUMNS) {
-        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-                     ::"l"(&map), "r"(column), "r"(corner.token), "r"(corner.head), "r"(corner.batch) : "memory");
+        TENSOR_INSTRUCTION("cp.async.bulk.prefetch.tensor", ".L2.global", "", column, 0, 0);
     }
 }

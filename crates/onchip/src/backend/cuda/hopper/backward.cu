@@ -11,12 +11,6 @@
 #include "gradients.cuh"
 #include "roles.cuh"
 
-#ifndef X_LATE
-#define X_LATE 0
-#endif
-#ifndef X_HEADS
-#define X_HEADS 0
-#endif
 template <bool FIRST, class A, class B> struct Either { using Type = A; };
 template <class A, class B> struct Either<false, A, B> { using Type = B; };
 
@@ -36,7 +30,7 @@ struct Differentiator {
     ColumnHeads column_heads;
     ColumnValues column_values;
     ColumnStatistics column_statistics;
-    Resident<HEAD_WIDTH, ROWS_IN_REGISTERS || X_HEADS> heads;
+    Resident<HEAD_WIDTH, ROWS_IN_REGISTERS> heads;
     Resident<VALUE_WIDTH, ROWS_IN_REGISTERS> values;
     Statistics row_statistics[2];
     float head_gradient[HEAD_WIDTH / 2], value_gradient[VALUE_WIDTH / 2];
@@ -72,28 +66,25 @@ struct Differentiator {
         ScoreGradients<COLUMNS / 2> gradients;
         gradients.weigh(call.problem, scores, s, row, column,
                         [&](int i) { return KEY_MAJOR ? column_statistic(0, i) : row_statistics[half_of(i)].lse; });
-        u32 weights[COLUMNS / 4], d_scores[COLUMNS / 4];
-        const auto start_value_gradient = [&] {
-            UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
-                weights[i] = pack(gradients.kept(s[2 * i]), gradients.kept(s[2 * i + 1]), DTYPE);
-            }
-            start_weighted_sum(value_gradient, weights, column_values.address());
-        };
-        constexpr bool EARLY = VALUE_GRADIENT && !(X_LATE && HEAD_GRADIENT);
-        if constexpr (EARLY) start_value_gradient();
         if constexpr (HEAD_GRADIENT) {
-            if constexpr (!EARLY) finish_before_waiting(fabsf(s[COLUMNS / 2 - 1]), column_values);
-            await_product<EARLY>(d);
+            finish_before_waiting(fabsf(s[COLUMNS / 2 - 1]), column_values);
+            await_product<0>(d);
         }
         if constexpr (!VALUE_GRADIENT) column_values.release();
         if (last) give_back_rows();
+
+        u32 weights[COLUMNS / 4], d_scores[COLUMNS / 4];
         if constexpr (HEAD_GRADIENT) {
             gradients.differentiate(call.problem, s, d,
                                     [&](int i) { return KEY_MAJOR ? column_statistic(1, i) : row_statistics[half_of(i)].delta; });
             to_operand(d_scores, d);
-            if constexpr (VALUE_GRADIENT && !EARLY) start_value_gradient();
-            start_weighted_sum(head_gradient, d_scores, column_heads.address());
         }
+        if constexpr (VALUE_GRADIENT) {
+            UNROLL for (int i = 0; i < COLUMNS / 2; i++) s[i] = gradients.kept(s[i]);
+            to_operand(weights, s);
+            start_weighted_sum(value_gradient, weights, column_values.address());
+        }
+        if constexpr (HEAD_GRADIENT) start_weighted_sum(head_gradient, d_scores, column_heads.address());
         if constexpr (KEY_MAJOR) release_statistics();
         if constexpr (VALUE_GRADIENT) {
             await_product<HEAD_GRADIENT>(value_gradient);
@@ -170,12 +161,12 @@ INLINE void load_rows(const HopperBackward& call) {
     pick_tiles<0>(call.problem, call.schedule, [&](const Tile& tile) {
         // A buffer that is read in place comes free late, so the rows wait in L2.
         ROLLED for (int group = 0; group < GROUPS && !ROWS_IN_REGISTERS; group++) {
-            const Corner corner = corner_of_rows(call.problem, tile, group);
+            const Corner corner = corner_of_rows(tile, group);
             prefetch_tile<HEAD_WIDTH>(head_map, corner);
             if constexpr (HEAD_GRADIENT) prefetch_tile<VALUE_WIDTH>(value_map, corner);
         }
         ROLLED for (int group = 0; group < GROUPS; group++) {
-            const Corner corner = corner_of_rows(call.problem, tile, group);
+            const Corner corner = corner_of_rows(tile, group);
             load_tile<GROUP_ROWS, HEAD_WIDTH>(heads, head_map, corner);
             if constexpr (HEAD_GRADIENT) load_tile<GROUP_ROWS, VALUE_WIDTH>(values, value_map, corner);
         }

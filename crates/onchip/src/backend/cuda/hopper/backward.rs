@@ -28,11 +28,14 @@ const KEYS: Sums = Sums { name: "d_k", key_major: true, head: true, value: false
 const VALUES: Sums = Sums { name: "d_v", key_major: true, head: false, value: true };
 
 /// Best first.
-const SHAPES: [Shape; 11] = [
+const SHAPES: [Shape; 14] = [
+    shape(3, 64, [4, 4], true),
     shape(2, 128, [4, 4], true),
     shape(2, 128, [3, 3], false),
     shape(2, 128, [3, 2], false),
+    shape(2, 96, [4, 4], true),
     shape(2, 96, [3, 3], false),
+    shape(2, 80, [3, 3], false),
     shape(2, 64, [4, 4], false),
     shape(2, 64, [3, 2], false),
     shape(2, 64, [2, 3], false),
@@ -85,7 +88,7 @@ fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
         + scores
         + option_registers(spec, scores)
         + usize::from(sums.head) * (head_width / 2 + scores)
-        + usize::from(sums.value) * (value_width / 2 + scores / 2)
+        + usize::from(sums.value) * (value_width / 2 + scores / if sums.head { 5 } else { 2 })
         + usize::from(rows_in_registers) * (head_width + row_value_width) / 4;
     let declarations =
         Declarations::default().flag("HEAD_GRADIENT", sums.head).flag("VALUE_GRADIENT", sums.value);

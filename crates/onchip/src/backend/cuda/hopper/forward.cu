@@ -109,10 +109,10 @@ INLINE void load_queries(const HopperForward& call) {
     pick_tiles<1>(call.problem, call.schedule, [&](const Tile& tile) {
         // A buffer that is read in place comes free late, so the rows wait in L2.
         for (int group = 0; group < GROUPS && !ROWS_IN_REGISTERS; group++) {
-            prefetch_tile<HEAD_WIDTH>(call.q, corner_of_rows(call.problem, tile, group));
+            prefetch_tile<HEAD_WIDTH>(call.q, corner_of_rows(tile, group));
         }
         for (int group = 0; group < GROUPS; group++) {
-            load_tile<GROUP_ROWS, HEAD_WIDTH>(ring, call.q, corner_of_rows(call.problem, tile, group));
+            load_tile<GROUP_ROWS, HEAD_WIDTH>(ring, call.q, corner_of_rows(tile, group));
         }
     });
 }

@@ -71,9 +71,8 @@ INLINE void pick_tiles(const Problem& problem, const Schedule& schedule, LoadRow
     queue.full().arrive();
 }
 
-INLINE Corner corner_of_rows(const Problem& problem, const Tile& tile, int group) {
-    const int all_tokens = KEY_MAJOR ? problem.keys : problem.queries;
-    return Corner(tile.sequence, tile.rows, all_tokens, tile.first_row + group * GROUP_ROWS, tile.head);
+INLINE Corner corner_of_rows(const Tile& tile, int group) {
+    return Corner(tile.sequence, tile.rows, tile.first_row + group * GROUP_ROWS, tile.head);
 }
 
 // A tile meets its blocks last first, and when key-major does so for each query head that shares it.
@@ -102,12 +101,11 @@ template <int WIDTH, bool PACES, class Stages>
 INLINE void stream_columns(const Problem& problem, const TensorMap& map, Stages ring) {
     for (TileQueue queue; queue.wait_for_tile(); queue.finish_in_thread()) {
         const Tile tile = queue.current();
-        const int all_tokens = KEY_MAJOR ? problem.queries : problem.keys;
         Steps steps(problem, tile);
         if (PACES && steps.left <= LOOKAHEAD) tile_nearly_loaded().arrive();
         for (; steps.left > 0; steps.advance(tile)) {
             const int head = KEY_MAJOR ? steps.head : steps.head / problem.group;
-            load_tile<COLUMNS, WIDTH>(ring, map, Corner(tile.sequence, tile.columns, all_tokens, steps.column(), head));
+            load_tile<COLUMNS, WIDTH>(ring, map, Corner(tile.sequence, tile.columns, steps.column(), head));
             if (PACES && steps.left == LOOKAHEAD + 1) tile_nearly_loaded().arrive();
         }
     }

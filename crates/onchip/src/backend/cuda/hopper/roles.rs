@@ -11,6 +11,8 @@ use crate::spec::AttentionSpec;
 
 pub(crate) const GROUP_ROWS: usize = 64;
 pub(crate) const PANEL_COLUMNS: usize = 64;
+/// The length of the token axis in a packed tensor's map.
+pub(crate) const PACKED_AXIS: u64 = 1 << 30;
 const GROUP_THREADS: usize = 128;
 /// Room for a `Tile`, and how many are queued: one being written out, one begun, and one to spare.
 const TILE_BYTES: u64 = 48;
@@ -83,14 +85,17 @@ impl Shape {
         let Self { groups, columns, stages, rows_in_registers } = self;
         let [head_width, value_width] = widths(spec);
         let (loader_registers, computer_registers) = self.registers(spec.packed && key_major);
+        // With narrow heads the backward pass is short of arithmetic, not of order.
+        let takes_turns = !spec.backward || head_width > PANEL_COLUMNS;
         buffers.extend(ring("tiles", Type::bytes(TILE_BYTES), QUEUED_TILES));
         buffers.push(Buffer::barriers("nearly_loaded", 1));
         let declarations = declarations
-            .int("GROUPS", groups)
+            .int("PACKED_AXIS", PACKED_AXIS)
+.int("GROUPS", groups)
             .int("HEAD_WIDTH", head_width)
             .int("VALUE_WIDTH", value_width)
             .flag("ROWS_IN_REGISTERS", rows_in_registers)
-            .flag("TAKES_TURNS", crate::backend::cuda::dev::knob("turns").is_none_or(|k| k[0] != 0))
+            .flag("TAKES_TURNS", crate::backend::cuda::dev::knob("turns").map_or(takes_turns, |k| k[0] != 0))
             .int("LOOKAHEAD", crate::backend::cuda::dev::knob("ahead").map_or(2, |k| k[0]))
             .int("LOADER_REGISTERS", loader_registers)
             .int("COMPUTER_REGISTERS", computer_registers);

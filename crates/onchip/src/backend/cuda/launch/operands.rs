@@ -1,7 +1,7 @@
 //! Operands as kernels take them. One whose layout they cannot use goes through scratch memory.
 
 use super::queue::Queue;
-use crate::backend::cuda::hopper::PANEL_COLUMNS;
+use crate::backend::cuda::hopper::{PACKED_AXIS, PANEL_COLUMNS};
 use crate::backend::cuda::parameters::{Pointer, Relayout, Rows, Strided, TensorMap, type_code};
 use crate::backend::cuda::pass::{CHUNK_BYTES, whole_chunks};
 use crate::backend::cuda::runtime::{TiledTensor, encode_tensor_map};
@@ -11,6 +11,8 @@ use crate::spec::call::Operand;
 
 /// TMA's limit on a stride, in bytes.
 const MAX_STRIDE: i64 = 1 << 40;
+/// `PACKED_AXIS` steps of this many bytes go once around the address space.
+const FULL_CIRCLE: u64 = u64::MAX / PACKED_AXIS + 1;
 
 fn byte_strides(operand: &Operand) -> [i64; 4] {
     operand.strides.map(|stride| (stride as i64).wrapping_mul(operand.dtype.size() as i64))
@@ -48,6 +50,7 @@ fn is_usable(operand: &Operand) -> bool {
     operand.count() == 0
         || operand.strides[3] == 1
             && operand.shape[3] == whole_chunks(operand.shape[3], operand.dtype)
+            && byte_strides(operand)[1] < FULL_CIRCLE as i64
             && operand.first.addr().is_multiple_of(CHUNK_BYTES)
             && byte_strides(operand)[..3].iter().copied().all(aligned)
 }
@@ -120,9 +123,9 @@ impl Queue<'_> {
 
     /// Describes a usable operand to TMA, in boxes of `box_rows` tokens.
     ///
-    /// TMA clips only at the end of an axis. So a packed tensor's batch axis is made to step by tokens too,
-    /// from an origin one whole tensor early: picking the sequence's end on that axis puts its last token at
-    /// the end of the token axis, and its neighbour's tokens read as zeros.
+    /// TMA clips only at the end of an axis, so a packed sequence is put at the end of a very long one. The
+    /// batch axis steps by tokens to the sequence's end, and a fifth axis winds the address back by the long
+    /// axis's length. A neighbour's tokens then read as zeros.
     pub(super) fn tensor_map(
         &self,
         operand: &Operand,
@@ -137,30 +140,20 @@ impl Queue<'_> {
         let [batch_stride, token_stride, head_stride, _] =
             byte_strides(operand).map(|stride| stride as u64);
         let address = first(operand).0;
-        let tensor = if operand.count() == 0 {
-            // No axis may be empty, and whatever is read here is hidden.
-            TiledTensor {
-                address: self.stream.gpu.blank,
-                sizes: [8, 1, 1, 1],
-                strides: [0; 3],
-                box_size,
-            }
-        } else if packed {
-            let address = address.wrapping_sub(tokens * token_stride);
-            TiledTensor {
-                address,
-                sizes: [size, tokens, heads, tokens + 1],
-                strides: [token_stride, head_stride, token_stride],
-                box_size,
-            }
-        } else {
-            TiledTensor {
-                address,
-                sizes: [size, tokens, heads, batch],
-                strides: [token_stride, head_stride, batch_stride],
-                box_size,
-            }
+        let mut tensor = TiledTensor {
+            address,
+            rank: if packed { 5 } else { 4 },
+            sizes: [size, tokens, heads, batch, PACKED_AXIS + 1],
+            strides: [token_stride, head_stride, batch_stride, 0],
+            box_size,
         };
+        if operand.count() == 0 {
+            // No axis may be empty, and whatever is read here is hidden.
+            tensor = TiledTensor { address: self.stream.gpu.blank, sizes: [8, 1, 1, 1, 1], strides: [0; 4], ..tensor };
+        } else if packed {
+            (tensor.sizes[1], tensor.sizes[3]) = (PACKED_AXIS, tokens + 1);
+            (tensor.strides[2], tensor.strides[3]) = (token_stride, FULL_CIRCLE - token_stride);
+        }
         Ok(TensorMap { opaque: encode_tensor_map(&tensor)? })
     }
 }

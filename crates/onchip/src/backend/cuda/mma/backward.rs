@@ -17,6 +17,8 @@ const ROUND: Source = Source { name: "mma_round_queries", text: include_str!("ro
 
 /// Addresses, counters, statistics and operands on their way to the tensor cores.
 const FIXED_REGISTERS: usize = 60;
+/// A multiprocessor has full registers for this many. In two blocks, one computes while the other waits.
+const RESIDENT_WARPS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kernel {
@@ -39,7 +41,8 @@ const fn shape(rows: usize, columns: usize, warps: usize, stages: usize) -> Shap
 }
 
 /// Best first.
-const SHAPES: [Shape; 11] = [
+const SHAPES: [Shape; 12] = [
+    shape(128, 32, 4, 2),
     shape(128, 128, 8, 2),
     shape(128, 64, 8, 2),
     shape(128, 64, 8, 1),
@@ -163,7 +166,7 @@ fn candidate(spec: &AttentionSpec, kernel: Kernel, shape: Shape) -> Candidate {
         tiling,
         block: Block {
             threads: warps * WARP_THREADS,
-            resident: crate::backend::cuda::dev::knob("resident").map_or(1, |k| k[0]),
+            resident: crate::backend::cuda::dev::knob("resident").map_or(RESIDENT_WARPS / warps, |k| k[0]),
         },
         traits: format!("{warps} warps, {stages} {}", if stages == 1 { "stage" } else { "stages" }),
         declarations: shares

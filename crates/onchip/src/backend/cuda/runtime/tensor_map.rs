@@ -9,27 +9,29 @@ use crate::error::Result;
 /// A 16-bit tensor with contiguous rows, read in boxes of one panel's width under the 128-byte swizzle.
 pub(crate) struct TiledTensor {
     pub address: u64,
+    /// 4 or 5.
+    pub rank: u32,
     /// From the innermost axis out; none is 0.
-    pub sizes: [u64; 4],
+    pub sizes: [u64; 5],
     /// In bytes, for all axes but the innermost; multiples of 16.
-    pub strides: [u64; 3],
+    pub strides: [u64; 4],
     pub box_size: [u32; 2],
 }
 
 pub(crate) fn encode(tensor: &TiledTensor) -> Result<[u64; 16]> {
-    let box_size = [tensor.box_size[0], tensor.box_size[1], 1, 1];
-    // SAFETY: each array is as long as a rank of 4 asks for, and the address is only recorded.
+    let box_size = [tensor.box_size[0], tensor.box_size[1], 1, 1, 1];
+    // SAFETY: each array is as long as the highest rank asks for, and the address is only recorded.
     let map = unsafe {
         output(|map| {
             call!(cuTensorMapEncodeTiled(
                 map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4,
+                tensor.rank,
                 std::ptr::without_provenance_mut(tensor.address as usize),
                 tensor.sizes.as_ptr(),
                 tensor.strides.as_ptr(),
                 box_size.as_ptr(),
-                [1; 4].as_ptr(),
+                [1; 5].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
