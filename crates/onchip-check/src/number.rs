@@ -12,6 +12,7 @@ pub(crate) fn precision(dtype: DType) -> u32 {
 }
 
 /// The nearest value that `dtype` holds.
+#[inline]
 pub(crate) fn round(value: f32, dtype: DType) -> f32 {
     match dtype {
         DType::BF16 => bf16::from_f32(value).to_f32(),
@@ -21,6 +22,7 @@ pub(crate) fn round(value: f32, dtype: DType) -> f32 {
 }
 
 /// The nearest value of `bits` significant bits. It keeps f32's range, so it never overflows.
+#[inline]
 pub(crate) fn round_to_bits(value: f32, bits: u32) -> f32 {
     let step = 1_u32 << (24 - bits);
     let rounded = f32::from_bits(value.to_bits().wrapping_add(step / 2) & !(step - 1));

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use onchip::{Device, DeviceId, DeviceOptions};
-use onchip_check::{Event, Status, Suite, required_devices};
+use onchip::{Device, DeviceId};
+use onchip_check::{Event, Status, Suite, available};
 
 /// Goes past the test harness's capture, so that a skip is seen even when the test passes.
 fn tell(text: &str) {
@@ -30,14 +30,7 @@ fn the_cpu_conforms() {
 
 #[test]
 fn cuda_conforms() {
-    match Device::open(DeviceId::Cuda(0), &DeviceOptions::new()) {
-        Ok(device) => conforms(device.id()),
-        Err(error) => {
-            assert!(
-                !required_devices().contains(&"cuda".into()),
-                "ONCHIP_REQUIRE asks for cuda: {error}"
-            );
-            tell(&format!("skipped: the conformance suite on CUDA: {error}\n"));
-        }
+    if available("cuda", "the conformance suite on CUDA", Device::cuda(0)) {
+        conforms(DeviceId::Cuda(0));
     }
 }

@@ -1,6 +1,7 @@
 //! The cases of the suite, as data.
 
 mod arrangement;
+mod cover;
 mod hard;
 mod merge;
 mod pairs;

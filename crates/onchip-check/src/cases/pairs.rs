@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use onchip::Align;
 use onchip::DType::{self, BF16, F16, F32};
 
+use super::cover::cover;
 use super::recipe::{ALL_AXES, Lengths};
 use super::{Arrangement, Case, Recipe};
-use crate::random::Random;
 
 /// One value of an option: its word in the case's name, and how to set it.
 type Level = (&'static str, fn(&mut Recipe));
@@ -82,68 +82,54 @@ fn pack(recipe: &mut Recipe) {
     }
 }
 
-/// f32 has a cover of its own, since some kernel families take only 16-bit types.
+/// The cover is made in 16-bit types, since some kernel families take no other. f32 has a smaller one, and
+/// meets the remaining head sizes and types of bias in two more cases.
 pub(super) fn cases() -> Vec<Case> {
-    [cases_in(&[BF16, F16]), cases_in(&[F32])].concat()
+    let rest = [
+        ["d128", "gqa", "q131k290", "causal", "biasf16", "dropout"],
+        ["d256", "mqa", "q263k140", "packed", "biasbf16", "softcap"],
+    ];
+    let levels = || OPTIONS.iter().copied().flatten();
+    let rest = rest.map(|words| case(F32, levels().filter(|(word, _)| words.contains(word))));
+    let small = cases_in(&[F32], &["d128", "d256", "biasf16", "biasbf16"]);
+    [cases_in(&[BF16, F16], &[]), small, rest.into()].concat()
 }
 
-fn cases_in(dtypes: &[DType]) -> Vec<Case> {
-    let counts: Vec<_> =
-        [dtypes.len()].into_iter().chain(OPTIONS.iter().map(|o| o.len())).collect();
+fn case<'l>(dtype: DType, levels: impl IntoIterator<Item = &'l Level>) -> Case {
+    let (mut name, mut recipe) = (format!("pairs/{dtype}"), Recipe::new(dtype, 0, 0, 0));
+    for (word, set) in levels {
+        set(&mut recipe);
+        name.extend(["-", word].into_iter().filter(|_| !word.is_empty()));
+    }
+    Case::new(name, recipe)
+}
+
+/// A GPU compiles each variant, so the variants are chosen first, as few as hold every pair of what changes
+/// a kernel. The cases then vary the rest within them.
+fn cases_in(dtypes: &[DType], without: &[&str]) -> Vec<Case> {
+    let kept = |levels: &'static [Level]| levels.iter().filter(|(word, _)| !without.contains(word));
+    let options: Vec<Vec<_>> = OPTIONS.iter().map(|levels| kept(levels).collect()).collect();
+    let mut kinds = vec![(0..dtypes.len()).map(|dtype| vec![dtype]).collect()];
+    kinds.extend(options.iter().map(|levels| by_kernel(levels)));
+
+    let any_kind = kinds.iter().map(|kinds| (0..kinds.len()).collect()).collect();
+    let levels_of =
+        |row: Vec<usize>| row.iter().zip(&kinds).map(|(&i, of)| of[i].clone()).collect();
+    let variants: Vec<_> = cover(&[any_kind]).into_iter().map(levels_of).collect();
+
     let mut seen = BTreeSet::new();
     let case = |row: Vec<usize>| {
-        let mut recipe = Recipe::new(dtypes[row[0]], 0, 0, 0);
-        let mut name = format!("pairs/{}", recipe.dtype);
-        for (levels, &level) in OPTIONS.iter().zip(&row[1..]) {
-            let (word, set) = levels[level];
-            set(&mut recipe);
-            name.extend(["-", word].into_iter().filter(|_| !word.is_empty()));
-        }
         let known = seen.len();
-        seen.extend(row.into_iter().enumerate());
-        Case::new(name, recipe).quick(seen.len() > known)
+        seen.extend(row.iter().copied().enumerate());
+        let levels = options.iter().zip(&row[1..]).map(|(levels, &level)| levels[level]);
+        case(dtypes[row[0]], levels).quick(seen.len() > known)
     };
-    cover(&counts).into_iter().map(case).collect()
+    cover(&variants).into_iter().map(case).collect()
 }
 
-/// Rows of levels, one for each option, that hold every pair. Each row is climbed to from random starts.
-fn cover(counts: &[usize]) -> Vec<Vec<usize>> {
-    const STARTS: usize = 12;
-    let (options, most) = (counts.len(), counts.iter().copied().max().unwrap_or(0));
-    let slot =
-        |(a, x): (usize, usize), (b, y): (usize, usize)| ((a * most + x) * options + b) * most + y;
-    let levels: Vec<_> = (0..options).flat_map(|a| (0..counts[a]).map(move |x| (a, x))).collect();
-    let pairs = || levels.iter().flat_map(|&a| levels.iter().map(move |&b| (a, b)));
-    let mut missing = vec![false; (options * most).pow(2)];
-    pairs().for_each(|(a, b)| missing[slot(a, b)] = a.0 != b.0);
-
-    let (mut random, mut rows) = (Random::new(1), Vec::new());
-    while let Some((a, b)) = pairs().find(|&(a, b)| missing[slot(a, b)]) {
-        // Pairs of options with many levels are the scarce ones, so they count for more.
-        let gain = |row: &[usize], level: (usize, usize)| -> usize {
-            let new = row.iter().copied().enumerate().filter(|&other| missing[slot(level, other)]);
-            new.map(|(other, _)| counts[other] * counts[level.0]).sum()
-        };
-        let climb = |_| {
-            let mut row: Vec<_> = counts.iter().map(|&count| random.below(count)).collect();
-            (row[a.0], row[b.0]) = (a.1, b.1);
-            for option in (0..3 * options).map(|step| step % options) {
-                for level in (0..counts[option]).filter(|_| option != a.0 && option != b.0) {
-                    if gain(&row, (option, level)) > gain(&row, (option, row[option])) {
-                        row[option] = level;
-                    }
-                }
-            }
-            row
-        };
-        let total = |row: &Vec<usize>| -> usize {
-            row.iter().copied().enumerate().map(|level| gain(row, level)).sum()
-        };
-        let row = (0..STARTS).map(climb).max_by_key(total).expect("there is a start");
-        for (a, b) in pairs().filter(|(a, b)| row[a.0] == a.1 && row[b.0] == b.1) {
-            missing[slot(a, b)] = false;
-        }
-        rows.push(row);
-    }
-    rows
+/// The numbers of an option's levels, with neighbours that need the same kernel grouped.
+fn by_kernel(levels: &[&Level]) -> Vec<Vec<usize>> {
+    let key = |&level: &usize| Recipe::new(F32, 0, 0, 0).with(levels[level].1).kernel_key();
+    let numbers: Vec<_> = (0..levels.len()).collect();
+    numbers.chunk_by(|a, b| key(a) == key(b)).map(<[_]>::to_vec).collect()
 }

@@ -52,8 +52,8 @@ fn table(cases: Vec<Case>, dtypes: &[DType]) -> Vec<Vec<(String, usize)>> {
 }
 
 #[test]
-fn every_pair_of_options_meets_in_16_bits_and_again_in_f32() {
-    for dtypes in [&[BF16, F16][..], &[F32]] {
+fn every_pair_of_options_meets_in_all_three_types_and_in_16_bits_alone() {
+    for dtypes in [&[BF16, F16, F32][..], &[BF16, F16]] {
         let rows = table(pairs::cases(), dtypes);
         for (a, (first, first_count)) in rows[0].iter().enumerate() {
             for (b, (second, second_count)) in rows[0].iter().enumerate().take(a) {
@@ -66,12 +66,11 @@ fn every_pair_of_options_meets_in_16_bits_and_again_in_f32() {
 
 #[test]
 fn the_quick_cases_touch_every_option() {
-    for dtypes in [&[BF16, F16][..], &[F32]] {
-        let rows = table(pairs::cases().into_iter().filter(|case| case.quick).collect(), dtypes);
-        for (option, (name, count)) in rows[0].iter().enumerate() {
-            let values: BTreeSet<_> = rows.iter().map(|row| &row[option].0).collect();
-            assert_eq!(values.len(), *count, "{name}");
-        }
+    let quick = pairs::cases().into_iter().filter(|case| case.quick).collect();
+    let rows = table(quick, &[BF16, F16]);
+    for (option, (name, count)) in rows[0].iter().enumerate() {
+        let values: BTreeSet<_> = rows.iter().map(|row| &row[option].0).collect();
+        assert_eq!(values.len(), *count, "{name}");
     }
     assert!(all().iter().all(|case| !case.quick || !case.name.starts_with("huge/")));
 }
@@ -88,5 +87,5 @@ fn names_are_distinct() {
 fn a_gpu_has_few_kernels_to_compile() {
     let kernels: BTreeSet<_> = recipes(all()).iter().map(Recipe::kernel_key).collect();
     println!("{} cases in {} variants", all().len(), kernels.len());
-    assert!(kernels.len() <= 110, "{}", kernels.len());
+    assert!(kernels.len() <= 80, "{}", kernels.len());
 }

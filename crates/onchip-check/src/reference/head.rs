@@ -138,10 +138,13 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
             sink_weights[row] = share(exp(sink));
             lse.add(query, most + sum.ln(), most.abs().max(T::one()));
         }
-        let pattern = problem.options.dropout.map(|d| Pattern::new(d, sequence.index, head));
-        let factors = Array2::from_shape_fn(weights.dim(), |(row, key)| {
-            pattern.as_ref().map_or(T::one(), |p| T::of(p.factor(queries.start + row, key)))
-        });
+        let mut factors = Array2::ones(weights.dim());
+        if let Some(dropout) = problem.options.dropout {
+            let pattern = Pattern::new(dropout, sequence.index, head);
+            for ((row, key), factor) in factors.indexed_iter_mut() {
+                *factor = T::of(pattern.factor(queries.start + row, key));
+            }
+        }
         let kept = (&weights * &factors).mapv_into(|weight| self.store(weight));
         Softmax { queries, weights, factors, kept, slopes, sink_weights }
     }
@@ -193,7 +196,10 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
 /// One head of some tokens, as `[tokens, head size]`.
 fn matrix<T: Real>(tensor: &Tensor, tokens: &Range<usize>, head: usize) -> Array2<T> {
     let [.., heads, width] = tensor.axes();
-    Array2::from_shape_fn((tokens.len(), width), |(token, column)| {
-        T::of(tensor.values[((tokens.start + token) * heads + head) * width + column].into())
-    })
+    let mut values = Vec::with_capacity(tokens.len() * width);
+    for token in tokens.clone() {
+        let row = &tensor.values[(token * heads + head) * width..][..width];
+        values.extend(row.iter().map(|&value| T::of(value.into())));
+    }
+    Array2::from_shape_vec((tokens.len(), width), values).expect("there is a row for each token")
 }

@@ -11,7 +11,8 @@ mod variant;
 mod wide;
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use onchip::{DeviceId, DeviceOptions, ErrorKind, Location, Result};
 use rayon::prelude::*;
@@ -62,10 +63,7 @@ impl Suite {
         let variants = variant::open(device, &self.device_options, self.family.as_deref())?;
         let cases = self.cases();
         if variants.iter().any(|variant| variant.device.location() != Location::Host) {
-            tell(Event::Progress(&format!("compiling the kernels of {} cases", cases.len())));
-            let start = Instant::now();
-            self.warm(&cases, &variants);
-            tell(Event::Progress(&format!("compiled in {:.1?}", start.elapsed())));
+            self.warm(&cases, &variants, tell);
         }
         let mut summary = Summary { cases_not_run: cases.len(), ..Summary::default() };
         for group in cases.chunks(CASES_PER_THREAD * rayon::current_num_threads()) {
@@ -95,24 +93,51 @@ impl Suite {
         Settings { backward: !self.forward_only, tight: self.quick, runs }
     }
 
-    /// Compiles on all cores, one case for each kernel.
-    fn warm(&self, cases: &[Case], variants: &[Variant]) {
-        let (mut seen, mut jobs) = (HashSet::new(), Vec::new());
-        for case in cases {
-            let Kind::Attention(recipe) = &case.kind else { continue };
-            for variant in variants.iter().filter(|variant| takes(variant, case)) {
-                for backward in [true, false] {
-                    let wanted = !backward || (recipe.backward && !self.forward_only);
-                    if wanted && seen.insert((recipe.kernel_key(), &variant.label, backward)) {
-                        jobs.push((case, variant, backward));
-                    }
+    /// One case and pass for each kernel. Families come one after another because they share some kernels,
+    /// and a thread that asks for one that is being compiled only waits.
+    fn compile_jobs<'a>(
+        &self,
+        cases: &'a [Case],
+        variants: &'a [Variant],
+    ) -> Vec<(&'a Case, &'a Variant, bool)> {
+        let mut jobs = Vec::new();
+        for (variant, backward) in variants.iter().flat_map(|x| [(x, true), (x, false)]) {
+            let mut seen = HashSet::new();
+            let is_new = |case: &&Case| match &case.kind {
+                Kind::Attention(recipe) if !backward || (recipe.backward && !self.forward_only) => {
+                    takes(variant, case) && seen.insert(recipe.kernel_key())
+                }
+                _ => false,
+            };
+            jobs.extend(cases.iter().filter(is_new).map(|case| (case, variant, backward)));
+        }
+        jobs
+    }
+
+    /// Compiles on all cores.
+    fn warm(&self, cases: &[Case], variants: &[Variant], tell: &mut dyn FnMut(Event<'_>)) {
+        let (jobs, start) = (self.compile_jobs(cases, variants), Instant::now());
+        let (count, threads) = (jobs.len(), rayon::current_num_threads());
+        tell(Event::Progress(&format!("preparing {count} passes on {threads} threads")));
+        let (finished, progress) = mpsc::channel();
+        let compile = move |(case, variant, backward): (&Case, &Variant, bool)| {
+            let settings = self.settings(case);
+            // The case itself reports any error, with its name.
+            let _ = Trial::new(case, settings).warm(&variant.device, backward, settings);
+            let _ = finished.send(());
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| jobs.into_iter().par_bridge().for_each(compile));
+            let mut told = start;
+            for (done, ()) in (1..).zip(progress) {
+                if done == count || told.elapsed() > Duration::from_secs(5) {
+                    told = Instant::now();
+                    tell(Event::Progress(&format!(
+                        "prepared {done} of {count} in {:.1?}",
+                        told - start
+                    )));
                 }
             }
-        }
-        jobs.into_iter().par_bridge().for_each(|(case, variant, backward)| {
-            let settings = self.settings(case);
-            // The case itself reports the error, with its name.
-            let _ = Trial::new(case, settings).warm(&variant.device, backward, settings);
         });
     }
 

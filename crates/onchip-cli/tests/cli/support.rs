@@ -1,9 +1,8 @@
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use onchip::{Buffer, DType, Device};
-use onchip_check::{Random, required_devices};
+use onchip_check::{Random, available};
 use safetensors::SafeTensors;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -156,9 +155,5 @@ pub fn example() -> PathBuf {
 
 /// Whether there is a CUDA device to test on. If not, says that `what` is skipped.
 pub fn has_cuda(what: &str) -> bool {
-    let Err(error) = Device::cuda(0) else { return true };
-    assert!(!required_devices().contains(&"cuda".into()), "ONCHIP_REQUIRE asks for cuda: {error}");
-    // Unlike `eprintln!`, this is not captured.
-    std::io::stderr().write_all(format!("skipped: {what}: {error}\n").as_bytes()).unwrap();
-    false
+    available("cuda", what, Device::cuda(0))
 }
