@@ -9,8 +9,9 @@ use onchip_plan::Target;
 
 use crate::backend::{Backend, cpu, cuda};
 use crate::error::{Error, Result, ensure, error};
+use crate::spec::serving::Transfer;
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
-use crate::tensor::{DType, Location};
+use crate::tensor::{DType, Location, View, ViewMut};
 
 /// Which device to open. Reads and prints as `auto`, `cpu` and `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -147,6 +148,43 @@ impl Device {
     pub fn warm(&self, spec: &AttentionSpec) -> Result<Report> {
         spec.check()?;
         self.backend.warm(spec)
+    }
+
+    /// Queues a copy to this device, from it or from the host, between row-major tensors of one type and shape.
+    ///
+    /// It does not wait for earlier work, unless a large copy from the host makes the driver do so.
+    pub fn copy(&self, from: View<'_>, to: ViewMut<'_>) -> Result<()> {
+        let (to, location) = (to.view(), self.location());
+        let (dtype, shape) = (from.dtype(), from.shape());
+        ensure!(
+            dtype == to.dtype() && dtype != DType::Bool,
+            WrongType,
+            "cannot copy {dtype} to {}; give numbers of one type",
+            to.dtype()
+        );
+        ensure!(
+            shape == to.shape() && from.is_dense() && to.is_dense(),
+            InvalidInput,
+            "cannot copy shape {shape:?} to {:?}; give row-major tensors of one shape",
+            to.shape()
+        );
+        let from_host = from.location() == Location::Host;
+        ensure!(
+            to.location() == location && (from_host || from.location() == location),
+            InvalidInput,
+            "{location} cannot copy from {} to {}; ask the device that is copied to",
+            from.location(),
+            to.location()
+        );
+        match shape.iter().product::<usize>() * dtype.size() {
+            0 => Ok(()),
+            bytes => self.backend.transfer(&Transfer {
+                from: from.as_ptr(),
+                from_host,
+                to: to.as_ptr().cast_mut(),
+                bytes,
+            }),
+        }
     }
 
     /// Waits until all queued work is done.

@@ -32,9 +32,10 @@ pub use device::{Device, DeviceId};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use onchip_core::Align;
+pub use ops::append::KvAppend;
 pub use ops::attention::{
     Attention, AttentionBackward, AttentionGradients, AttentionResult, GradientsMut, OutputsMut,
 };
 pub use ops::merge::{Merge, MergeResult};
-pub use spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
-pub use tensor::{DType, Element, Location, View, ViewMut};
+pub use spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report, Rope};
+pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};

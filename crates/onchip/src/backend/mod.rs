@@ -12,6 +12,7 @@ use onchip_plan::Target;
 
 use crate::error::Result;
 use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::serving::{Append, Transfer};
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, Report};
 use crate::tensor::{DType, Location};
 
@@ -40,6 +41,9 @@ pub(crate) trait Backend: Send + Sync {
     fn attention(&self, call: &Forward, action: Action) -> Result<Report>;
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report>;
     fn merge(&self, call: &Merge) -> Result<()>;
+    /// Returns the bytes of scratch memory that it needs.
+    fn append(&self, call: &Append, action: Action) -> Result<usize>;
+    fn transfer(&self, call: &Transfer) -> Result<()>;
 }
 
 /// Bytes that a back end owns. Ranges are checked by the caller.

@@ -4,6 +4,9 @@ use crate::error::{Result, ensure};
 use crate::spec::call::{Operand, Scratch};
 use crate::tensor::{DType, Location, View, ViewMut};
 
+/// Keeps indices, and their sums with a window's side, within 32 bits.
+pub(super) const MAX_SIZE: usize = 1 << 29;
+
 /// A view with the name that errors call it by.
 #[derive(Clone, Copy)]
 pub(super) struct Named<'v, 'a>(pub &'v str, pub &'v View<'a>);

@@ -1,10 +1,11 @@
 //! The part of an attention call that decides which code runs.
 
 use crate::error::{Result, ensure};
-use crate::tensor::DType;
+use crate::tensor::{DType, KvFormat};
 
 /// The largest head that any device takes.
 const MAX_HEAD_DIM: usize = 1024;
+const MAX_DECODE_TOKENS: usize = 16;
 
 /// A variant of attention: everything that changes the kernel, and no length or batch size.
 ///
@@ -12,7 +13,9 @@ const MAX_HEAD_DIM: usize = 1024;
 /// to ask which kernel a chip would get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionSpec {
+    /// Of the output; of the queries too, unless they are FP8.
     pub(crate) dtype: DType,
+    pub(crate) fp8_queries: bool,
     pub(crate) head_dim: usize,
     pub(crate) value_dim: usize,
     pub(crate) causal: bool,
@@ -27,6 +30,14 @@ pub struct AttentionSpec {
     pub(crate) unusual_scale: bool,
     pub(crate) backward: bool,
     pub(crate) deterministic: bool,
+    /// Present exactly when the call has a [`Serving`](super::serving::Serving).
+    pub(crate) kv_format: Option<KvFormat>,
+    pub(crate) block_scales: bool,
+    /// There are lengths, pages, queries packed alone, or RoPE.
+    pub(crate) cached: bool,
+    /// The queries of one KV head of one sequence, rounded up to 16, 32 or 64, if they are that few.
+    pub(crate) decode_rows: Option<usize>,
+    pub(crate) batch_invariant: bool,
 }
 
 macro_rules! switches {
@@ -41,9 +52,18 @@ macro_rules! switches {
 
 impl AttentionSpec {
     /// Plain forward attention whose queries, keys and values all have `head_dim` elements a head.
+    ///
+    /// With [`DType::F8E4M3`] all three are FP8, and the output is bf16.
     pub fn new(dtype: DType, head_dim: usize) -> Self {
+        let fp8_queries = dtype == DType::F8E4M3;
         Self {
-            dtype,
+            dtype: if fp8_queries { DType::BF16 } else { dtype },
+            fp8_queries,
+            kv_format: fp8_queries.then_some(KvFormat::Fp8),
+            block_scales: false,
+            cached: false,
+            decode_rows: None,
+            batch_invariant: false,
             head_dim,
             value_dim: head_dim,
             causal: false,
@@ -72,7 +92,31 @@ impl AttentionSpec {
         Self { bias, ..self }
     }
 
+    /// Keys and values come from a cache in this format, with its block scales if it can have any.
+    #[must_use]
+    pub fn cache(self, format: KvFormat) -> Self {
+        Self {
+            kv_format: Some(format),
+            block_scales: format.scales_per_head(1) > 0,
+            cached: true,
+            ..self
+        }
+    }
+
+    /// Each sequence has only `tokens` queries, and `group` query heads share a KV head.
+    #[must_use]
+    pub fn decode(self, tokens: usize, group: usize) -> Self {
+        let rows = tokens.saturating_mul(group);
+        Self {
+            decode_rows: (tokens <= MAX_DECODE_TOKENS)
+                .then(|| rows.clamp(16, 64).next_power_of_two()),
+            ..self
+        }
+    }
+
     switches! {
+        /// Whether a token's bits must not depend on its batch.
+        batch_invariant,
         /// Whether a causal mask applies.
         causal,
         /// Whether a window applies.
@@ -100,6 +144,16 @@ impl AttentionSpec {
             "q is {}; convert it to f32, f16 or bf16",
             self.dtype
         );
+        if self.kv_format.is_some() {
+            let serving =
+                "kv_lengths, page_table, RoPE, FP8 and quantised caches are for inference";
+            ensure!(
+                !self.backward,
+                Unsupported,
+                "{serving} and have no backward pass; use plain tensors"
+            );
+            ensure!(!self.dropout, Unsupported, "{serving} and take no dropout; leave it out");
+        }
         if let Some(bias) = self.bias {
             ensure!(
                 bias.is_float(),

@@ -6,6 +6,7 @@
 use onchip_core::Band;
 
 use super::AttentionSpec;
+use super::serving::Serving;
 use crate::tensor::{DType, Location, View};
 
 /// A checked view with four axes. An axis of size 1 has stride 0, so that it broadcasts.
@@ -88,7 +89,7 @@ pub(crate) struct Sizes {
     pub kv_heads: usize,
 }
 
-/// Where packed sequences start: i32 `[1, 1, 1, batch + 1]`, both in the same memory.
+/// Where packed sequences start: i32 `[1, 1, 1, batch + 1]`.
 ///
 /// In host memory they rise from 0 to the token count, and `bias` and `mask` cover the longest sequence.
 /// In device memory they are unchecked.
@@ -134,9 +135,10 @@ pub(crate) struct Inputs {
 }
 
 /// Every element of the outputs is to be written.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Forward {
     pub inputs: Inputs,
+    pub serving: Option<Serving>,
     /// `[batch, queries, heads, value_dim]`.
     pub out: Operand,
     /// f32 `[1, batch, heads, queries]`; when packed, `[1, 1, heads, queries]`.

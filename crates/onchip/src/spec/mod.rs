@@ -4,8 +4,11 @@ mod attention;
 pub(crate) mod call;
 mod device;
 mod report;
+mod rope;
+pub(crate) mod serving;
 
 pub use attention::AttentionSpec;
 pub use device::{Ceilings, DeviceInfo, DeviceOptions};
 pub(crate) use report::KernelInfo;
 pub use report::Report;
+pub use rope::Rope;

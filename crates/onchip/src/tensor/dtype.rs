@@ -17,6 +17,14 @@ pub enum DType {
     F16,
     /// bfloat16.
     BF16,
+    /// 8-bit floats with 4 bits of exponent, up to 448, with NaN and no infinity.
+    F8E4M3,
+    /// 8-bit floats with 5 bits of exponent: the high byte of an f16.
+    F8E5M2,
+    /// Quantised codes.
+    I8,
+    /// Quantised codes.
+    I16,
     /// Offsets and indices.
     I32,
     /// Seeds.
@@ -28,8 +36,19 @@ pub enum DType {
 }
 
 impl DType {
-    const ALL: [Self; 7] =
-        [Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64, Self::U8, Self::Bool];
+    const ALL: [Self; 11] = [
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::F8E4M3,
+        Self::F8E5M2,
+        Self::I8,
+        Self::I16,
+        Self::I32,
+        Self::I64,
+        Self::U8,
+        Self::Bool,
+    ];
 
     /// Bits in one element.
     pub const fn bits(self) -> usize {
@@ -40,8 +59,8 @@ impl DType {
         match self {
             Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
-            Self::F16 | Self::BF16 => 2,
-            Self::U8 | Self::Bool => 1,
+            Self::F16 | Self::BF16 | Self::I16 => 2,
+            Self::F8E4M3 | Self::F8E5M2 | Self::I8 | Self::U8 | Self::Bool => 1,
         }
     }
 
@@ -51,6 +70,10 @@ impl DType {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::BF16 => "bf16",
+            Self::F8E4M3 => "fp8",
+            Self::F8E5M2 => "fp8-e5m2",
+            Self::I8 => "i8",
+            Self::I16 => "i16",
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::U8 => "u8",
@@ -58,6 +81,11 @@ impl DType {
         }
     }
 
+    pub(crate) const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+    }
+
+    /// Whether it is a type that results can have.
     pub(crate) const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
@@ -78,6 +106,8 @@ impl FromStr for DType {
             "float32" | "fp32" => "f32",
             "float16" | "fp16" | "half" => "f16",
             "bfloat16" => "bf16",
+            "fp8-e4m3" | "float8_e4m3fn" => "fp8",
+            "float8_e5m2" => "fp8-e5m2",
             other => other,
         };
         Self::ALL
@@ -113,7 +143,7 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32, i64 => I64, u8 => U8);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i16 => I16, i32 => I32, i64 => I64, u8 => U8);
 
 impl Element for bool {
     const DTYPE: DType = DType::Bool;

@@ -215,6 +215,13 @@ impl<'a> ViewMut<'a> {
         ViewMut { view: self.view }
     }
 
+    /// Cuts one axis in two at `index`.
+    pub fn split_at(self, axis: usize, index: usize) -> Result<(Self, Self)> {
+        let first = self.view.narrow(axis, 0..index)?;
+        let rest = self.view.narrow(axis, index..self.view.shape()[axis])?;
+        Ok((Self { view: first }, Self { view: rest }))
+    }
+
     /// See [`View::permute`].
     pub fn permute(self, axes: &[usize]) -> Result<Self> {
         Self::exclusive(self.view.permute(axes)?)

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use crate::backend::Memory;
 use crate::error::{Result, error};
+use crate::spec::serving::Transfer;
 
 const CACHE_LINE: usize = 64;
 
@@ -53,6 +54,11 @@ impl Memory for HostMemory {
         };
         Ok(())
     }
+}
+
+pub(super) fn transfer(call: &Transfer) {
+    // SAFETY: both ranges are those of live views, and the target is borrowed mutably.
+    unsafe { call.to.copy_from_nonoverlapping(call.from, call.bytes) };
 }
 
 impl Drop for HostMemory {

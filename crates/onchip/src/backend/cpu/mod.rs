@@ -23,6 +23,7 @@ use self::tiles::Tiles;
 use super::{Backend, Memory};
 use crate::error::{Result, ensure, error};
 use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::serving::{Append, Transfer};
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
 use crate::tensor::{DType, Location};
 
@@ -115,11 +116,25 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
+        crate::error::ensure!(
+            call.serving.is_none(),
+            Unsupported,
+            "this device reads no KV cache yet"
+        );
         forward::run(self.engine, call, action)
     }
 
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report> {
         backward::run(self.engine, call, action)
+    }
+
+    fn append(&self, _call: &Append, _action: Action) -> Result<usize> {
+        Err(crate::error::error!(Unsupported, "this device cannot append yet"))
+    }
+
+    fn transfer(&self, call: &Transfer) -> Result<()> {
+        memory::transfer(call);
+        Ok(())
     }
 
     fn merge(&self, call: &Merge) -> Result<()> {

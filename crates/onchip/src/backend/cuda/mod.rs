@@ -28,6 +28,7 @@ use self::support::Support;
 use super::{Backend, Memory};
 use crate::error::Result;
 use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::serving::{Append, Transfer};
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
 use crate::tensor::{DType, Location};
 
@@ -114,6 +115,11 @@ impl Backend for Cuda {
     }
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
+        crate::error::ensure!(
+            call.serving.is_none(),
+            Unsupported,
+            "this device reads no KV cache yet"
+        );
         let variant = self.kernels.variant(&call.inputs.spec)?;
         let scratch_bytes =
             launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
@@ -129,6 +135,14 @@ impl Backend for Cuda {
                 launch::backward(queue, &variant, call)
             })?;
         Ok(Report { kernel: Arc::clone(&variant.info), scratch_bytes })
+    }
+
+    fn append(&self, _call: &Append, _action: Action) -> Result<usize> {
+        Err(crate::error::error!(Unsupported, "this device cannot append yet"))
+    }
+
+    fn transfer(&self, call: &Transfer) -> Result<()> {
+        self.stream.transfer(call)
     }
 
     fn merge(&self, call: &Merge) -> Result<()> {

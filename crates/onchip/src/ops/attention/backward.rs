@@ -5,8 +5,8 @@ use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::ops::operand::{self, Named};
-use crate::spec::Report;
 use crate::spec::call::{Action, Backward};
+use crate::spec::{AttentionSpec, Report};
 use crate::tensor::{View, ViewMut};
 
 /// The backward pass of an [`Attention`] call.
@@ -90,7 +90,8 @@ impl<'a> AttentionBackward<'a> {
         let forward = &self.forward;
         forward.check(device.location())?;
         let like = |view: View<'_>| Buffer::zeros(device, view.dtype(), view.shape());
-        let (mut d_q, mut d_k, mut d_v) = (like(forward.q)?, like(forward.k)?, like(forward.v)?);
+        let (mut d_q, mut d_k, mut d_v) =
+            (like(forward.q)?, like(forward.k.codes)?, like(forward.v.codes)?);
         let mut d_bias = forward.bias.map(like).transpose()?;
         let mut d_sinks = forward.sinks.map(like).transpose()?;
         let gradients = GradientsMut {
@@ -119,8 +120,14 @@ impl<'a> AttentionBackward<'a> {
         action: Action,
     ) -> Result<Report> {
         let (forward, location) = (&self.forward, device.location());
-        let mut inputs = forward.check(location)?;
-        inputs.spec = inputs.spec.backward(true).deterministic(forward.deterministic);
+        let (mut inputs, _) = forward.check(location)?;
+        // Only a fixed order of sums keeps a gradient from depending on its batch.
+        let deterministic = forward.deterministic || forward.batch_invariant;
+        inputs.spec = AttentionSpec {
+            decode_rows: None,
+            ..inputs.spec.backward(true).deterministic(deterministic)
+        };
+        inputs.spec.check()?;
         let gradient = |name: &str, gradient: &ViewMut<'_>, of: Option<&View<'_>>| {
             let input = name.trim_start_matches("d_");
             let of = of.ok_or_else(|| {
@@ -143,8 +150,8 @@ impl<'a> AttentionBackward<'a> {
             d_out: forward.check_out(Named("d_out", &self.d_out), &inputs)?,
             d_lse: self.d_lse.as_ref().map(|d_lse| lse("d_lse", d_lse)).transpose()?,
             d_q: gradient("d_q", &gradients.d_q, Some(&forward.q))?,
-            d_k: gradient("d_k", &gradients.d_k, Some(&forward.k))?,
-            d_v: gradient("d_v", &gradients.d_v, Some(&forward.v))?,
+            d_k: gradient("d_k", &gradients.d_k, Some(&forward.k.codes))?,
+            d_v: gradient("d_v", &gradients.d_v, Some(&forward.v.codes))?,
             d_bias: d_bias.transpose()?,
             d_sinks: d_sinks.transpose()?,
             scratch: operand::scratch(gradients.scratch.as_ref(), location)?,

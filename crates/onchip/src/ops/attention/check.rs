@@ -3,44 +3,30 @@
 use onchip_core::Band;
 
 use super::describe::{Attention, SeedSource};
-use super::offsets;
+use super::tensors::Tensors;
 use crate::error::{Result, ensure};
-use crate::ops::operand::{Named, Shape};
+use crate::ops::operand::{MAX_SIZE, Named, Shape};
 use crate::spec::AttentionSpec;
 use crate::spec::call::{Inputs, Operand, Seed, Sizes};
+use crate::spec::serving::Serving;
 use crate::tensor::{DType, Location, View};
 
-/// Keeps indices, and their sums with a window's side, within 32 bits.
-const MAX_SIZE: usize = 1 << 29;
-
 impl Attention<'_> {
-    pub(super) fn check(&self, location: Location) -> Result<Inputs> {
-        let (spec, mut sizes) = self.check_qkv()?;
-        let packing = self
-            .offsets
-            .as_ref()
-            .map(|(q, k)| offsets::check(q, k, &sizes, location))
-            .transpose()?;
-        if let Some(packing) = &packing {
-            sizes.batch = packing.offsets.queries.shape[3] - 1;
-        }
-        let Sizes { batch, queries, keys, heads, .. } = sizes;
-        for (size, what) in
-            [(batch, "batch entries"), (queries, "queries"), (keys, "keys"), (heads, "heads")]
-        {
-            ensure!(
-                size <= MAX_SIZE,
-                InvalidInput,
-                "{size} {what} are too many; the most in one call is {MAX_SIZE}"
-            );
-        }
-        let scores = match &packing {
-            Some(packing) => Scores {
-                shape: [batch, heads, packing.longest[0], packing.longest[1]],
-                packed: true,
-            },
-            None => Scores { shape: [batch, heads, queries, keys], packed: false },
+    pub(super) fn check(&self, location: Location) -> Result<(Inputs, Option<Serving>)> {
+        let tensors = self.check_tensors(location)?;
+        let serving = self.check_serving(&tensors, location)?;
+        let scale = self.checked_scale(tensors.kv.sizes[0].max(1))?;
+        let dropout = self.checked_dropout(location)?;
+        let spec = AttentionSpec {
+            dropout: dropout.is_some(),
+            unusual_scale: !(1e-12..=1e12).contains(&self.softcap.unwrap_or(scale)),
+            kv_format: serving.as_ref().map(|serving| serving.format),
+            ..self.spec(&tensors)
         };
+        spec.check()?;
+        let Tensors { q, kv, sizes, offsets, covered: [queries, keys], .. } = tensors;
+        let Sizes { batch, heads, .. } = sizes;
+        let scores = Scores([(batch, false), (heads, false), queries, keys]);
         let bias = self.bias.as_ref().map(|bias| scores.broadcast(Named("bias", bias), location));
         let mask = self.mask.as_ref().map(|mask| {
             scores.broadcast(
@@ -58,18 +44,12 @@ impl Attention<'_> {
                 .shaped(shape, "one for each query head")?
                 .at(location)
         });
-        let scale = self.checked_scale(spec.head_dim)?;
-        let dropout = self.checked_dropout(location)?;
-        Ok(Inputs {
-            spec: AttentionSpec {
-                dropout: dropout.is_some(),
-                unusual_scale: !(1e-12..=1e12).contains(&self.softcap.unwrap_or(scale)),
-                ..spec
-            },
+        let inputs = Inputs {
+            spec,
             sizes,
-            q: Named("q", &self.q).at(location)?,
-            k: Named("k", &self.k).at(location)?,
-            v: Named("v", &self.v).at(location)?,
+            q,
+            k: kv.codes[0],
+            v: kv.codes[1],
             band: self.band(),
             scale,
             softcap: self.checked_softcap()?,
@@ -77,74 +57,43 @@ impl Attention<'_> {
             mask: mask.transpose()?,
             alibi_slopes: alibi_slopes.transpose()?,
             sinks: sinks.transpose()?,
-            offsets: packing.map(|packing| packing.offsets),
+            offsets,
             dropout,
-        })
+        };
+        Ok((inputs, serving))
     }
 
     /// Checks an output, or its gradient.
     pub(super) fn check_out(&self, out: Named<'_, '_>, inputs: &Inputs) -> Result<Operand> {
         let shape = Shape::out(self.q.shape(), inputs.spec.value_dim);
-        out.typed(inputs.spec.dtype, " like q")?
+        out.typed(inputs.spec.dtype, if inputs.spec.fp8_queries { "" } else { " like q" })?
             .shaped(&shape, "that is q's with v's last axis")?
             .at(inputs.q.location)
     }
 
-    fn check_qkv(&self) -> Result<(AttentionSpec, Sizes)> {
-        let (rank, form) = match self.offsets {
-            Some(_) => (3, "with cu_seqlens it must be [tokens, heads, head size]"),
-            None => (
-                4,
-                "it must be [batch, tokens, heads, head size] (or give cu_seqlens for a packed batch)",
-            ),
-        };
-        let axes = |name: &str, view: &View<'_>| {
-            ensure!(
-                view.shape().len() == rank,
-                InvalidInput,
-                "{name} has shape {:?}, but {form}",
-                view.shape()
-            );
-            Ok(Operand::new(view).shape)
-        };
-        let [batch, queries, heads, head_dim] = axes("q", &self.q)?;
-        let [k_batch, keys, kv_heads, k_dim] = axes("k", &self.k)?;
-        let [v_batch, v_keys, v_heads, value_dim] = axes("v", &self.v)?;
-        let spec = AttentionSpec::new(self.q.dtype(), head_dim)
-            .value_dim(value_dim)
+    fn spec(&self, Tensors { kv, dtype, sizes, covered, .. }: &Tensors) -> AttentionSpec {
+        let spec = AttentionSpec::new(self.q.dtype(), kv.sizes[0])
+            .value_dim(kv.sizes[1])
             .causal(self.causal)
             .window(self.window != (None, None))
             .softcap(self.softcap.is_some())
             .bias(self.bias.as_ref().map(View::dtype))
             .mask(self.mask.is_some())
             .alibi(self.alibi_slopes.is_some())
-            .packed(self.offsets.is_some());
-        spec.check()?;
-        Named("k", &self.k).typed(spec.dtype, " like q")?;
-        Named("v", &self.v).typed(spec.dtype, " like q")?;
-        let (q, k, v) = (self.q.shape(), self.k.shape(), self.v.shape());
-        ensure!(
-            k_dim == head_dim,
-            InvalidInput,
-            "q {q:?} and k {k:?} differ in head size (the last axis); make them equal"
-        );
-        ensure!(
-            k_batch == batch,
-            InvalidInput,
-            "q {q:?} and k {k:?} differ in batch size (the first axis); make them equal"
-        );
-        ensure!(
-            [v_batch, v_keys, v_heads] == [batch, keys, kv_heads],
-            InvalidInput,
-            "k {k:?} and v {v:?} differ before the last axis; give v one row for each key and head of k"
-        );
-        ensure!(
-            kv_heads > 0 && heads.is_multiple_of(kv_heads),
-            InvalidInput,
-            "q {q:?} has {heads} heads, which is no multiple of the {kv_heads} heads of k {k:?}; \
-             heads are the second axis from the end, after tokens"
-        );
-        Ok((spec, Sizes { batch, queries, keys, heads, kv_heads }))
+            .packed(self.offsets.is_some())
+            .batch_invariant(self.batch_invariant);
+        let cached = self.addressing.is_used() || self.rope.is_some();
+        let spec = AttentionSpec {
+            dtype: *dtype,
+            block_scales: kv.block_scales.is_some(),
+            cached,
+            ..spec
+        };
+        // Packed queries are judged by their mean, since the host may not see their offsets.
+        let packed_queries = covered[0].1;
+        let tokens =
+            if packed_queries { sizes.queries.div_ceil(sizes.batch.max(1)) } else { sizes.queries };
+        spec.decode(tokens, sizes.heads / sizes.kv_heads)
     }
 
     fn band(&self) -> Band {
@@ -189,19 +138,16 @@ impl Attention<'_> {
     }
 }
 
-/// The shape of the score matrix; when packed, with the longest sequence that the host knows of.
-struct Scores {
-    shape: [usize; 4],
-    packed: bool,
-}
+/// For each axis of the score matrix, its size, and whether a tensor may be larger than that.
+struct Scores([(usize, bool); 4]);
 
 impl Scores {
     fn broadcast(&self, tensor: Named<'_, '_>, location: Location) -> Result<Operand> {
         let Named(name, view) = tensor;
         let operand = tensor.at(location)?;
         let fits = |axis: usize| {
-            let (size, needed) = (operand.shape[axis], self.shape[axis]);
-            size == 1 || size == needed || (self.packed && axis >= 2 && size > needed)
+            let (size, (needed, or_more)) = (operand.shape[axis], self.0[axis]);
+            size == 1 || size == needed || (or_more && size > needed)
         };
         ensure!(
             view.shape().len() <= 4 && (0..4).all(fits),
@@ -209,7 +155,7 @@ impl Scores {
             "{name} has shape {:?}, which does not broadcast to [batch, heads, queries, keys] = {:?}; \
              make each axis that size or 1",
             view.shape(),
-            self.shape
+            self.0.map(|(size, _)| size)
         );
         Ok(operand)
     }

@@ -2,7 +2,9 @@
 
 use onchip_core::Align;
 
-use crate::tensor::View;
+use crate::ops::addressing::AddressingViews;
+use crate::spec::Rope;
+use crate::tensor::{DType, KvView, View};
 
 /// One call of exact attention: its tensors and options. Nothing is checked until it runs.
 ///
@@ -16,8 +18,14 @@ use crate::tensor::View;
 #[must_use]
 pub struct Attention<'a> {
     pub(super) q: View<'a>,
-    pub(super) k: View<'a>,
-    pub(super) v: View<'a>,
+    pub(super) k: KvView<'a>,
+    pub(super) v: KvView<'a>,
+    pub(super) stated_cache: bool,
+    pub(super) addressing: AddressingViews<'a>,
+    pub(super) factors: [Option<View<'a>>; 3],
+    pub(super) rope: Option<&'a Rope>,
+    pub(super) out_dtype: Option<DType>,
+    pub(super) batch_invariant: bool,
     pub(super) causal: bool,
     pub(super) align: Align,
     pub(super) window: (Option<usize>, Option<usize>),
@@ -40,11 +48,20 @@ pub(super) enum SeedSource<'a> {
 
 impl<'a> Attention<'a> {
     /// Every query attends to every key.
+    ///
+    /// The three have one type, except that `k` and `v` may be FP8. If `q` is E4M3 too, a chip that has FP8
+    /// tensor cores also rounds the weights to that.
     pub fn new(q: View<'a>, k: View<'a>, v: View<'a>) -> Self {
         Self {
             q,
-            k,
-            v,
+            k: KvView::floats(k),
+            v: KvView::floats(v),
+            stated_cache: false,
+            addressing: AddressingViews::default(),
+            factors: [None; 3],
+            rope: None,
+            out_dtype: None,
+            batch_invariant: false,
             causal: false,
             align: Align::default(),
             window: (None, None),
@@ -58,6 +75,11 @@ impl<'a> Attention<'a> {
             dropout: None,
             deterministic: false,
         }
+    }
+
+    /// As [`new`](Self::new), over keys and values in any [`KvFormat`](crate::KvFormat), whatever the type of `q`.
+    pub fn over_cache(q: View<'a>, k: KvView<'a>, v: KvView<'a>) -> Self {
+        Self { k, v, stated_cache: true, ..Self::new(q, k.codes, v.codes) }
     }
 
     /// Hides the keys after the diagonal.
@@ -124,6 +146,68 @@ impl<'a> Attention<'a> {
     /// tokens outside every sequence see no key.
     pub fn packed(mut self, cu_seqlens_q: View<'a>, cu_seqlens_k: View<'a>) -> Self {
         self.offsets = Some((cu_seqlens_q, cu_seqlens_k));
+        self
+    }
+
+    /// How many keys each sequence has, the queries' own included: i32 `[batch]`. What lies beyond never
+    /// affects a result.
+    ///
+    /// Like offsets, this and the page table may be in host memory on any device, where a fault is an error.
+    /// In GPU memory they are read when the kernel runs, so a CUDA graph can be replayed as they change.
+    pub fn kv_lengths(mut self, lengths: View<'a>) -> Self {
+        self.addressing.lengths = Some(lengths);
+        self
+    }
+
+    /// Reads `k` and `v` as `[pages, page_size, kv_heads, size]`, through an i32 `[batch, pages a sequence]`
+    /// table. The page size is a power of two up to 256. It needs [`kv_lengths`](Self::kv_lengths).
+    ///
+    /// In GPU memory, a page number out of range reads as a page of zeros.
+    pub fn page_table(mut self, table: View<'a>) -> Self {
+        self.addressing.page_table = Some(table);
+        self
+    }
+
+    /// As [`packed`](Self::packed) for the queries alone, over a cache that keeps its four axes.
+    pub fn packed_queries(mut self, cu_seqlens_q: View<'a>) -> Self {
+        self.addressing.token_offsets = Some(cu_seqlens_q);
+        self
+    }
+
+    /// Turns each query by the position of the key on its diagonal. The keys must be turned already.
+    pub fn rope(mut self, rope: &'a Rope) -> Self {
+        self.rope = Some(rope);
+        self
+    }
+
+    /// Multiplies `q` by f32s that broadcast to `[batch, kv_heads]`, as FP8 tensors need.
+    pub fn q_scale(mut self, scale: View<'a>) -> Self {
+        self.factors[0] = Some(scale);
+        self
+    }
+
+    /// As [`q_scale`](Self::q_scale), for `k`.
+    pub fn k_scale(mut self, scale: View<'a>) -> Self {
+        self.factors[1] = Some(scale);
+        self
+    }
+
+    /// As [`q_scale`](Self::q_scale), for `v`.
+    pub fn v_scale(mut self, scale: View<'a>) -> Self {
+        self.factors[2] = Some(scale);
+        self
+    }
+
+    /// The type of the output when `q` is FP8: bf16, the default, or f16.
+    pub fn out_dtype(mut self, dtype: DType) -> Self {
+        self.out_dtype = Some(dtype);
+        self
+    }
+
+    /// Gives each token the same bits whatever shares its batch and, over a cache, whatever the page size and
+    /// however its prompt is cut into chunks. It costs some speed.
+    pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
+        self.batch_invariant = batch_invariant;
         self
     }
 

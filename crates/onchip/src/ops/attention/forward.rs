@@ -50,7 +50,7 @@ impl<'a> OutputsMut<'a> {
 impl Attention<'_> {
     /// Runs the forward pass into new buffers.
     pub fn run(&self, device: &Device) -> Result<AttentionResult> {
-        let spec = self.check(device.location())?.spec;
+        let spec = self.check(device.location())?.0.spec;
         let mut out =
             Buffer::zeros(device, spec.dtype, &Shape::out(self.q.shape(), spec.value_dim))?;
         let mut lse = Buffer::zeros(device, DType::F32, &Shape::lse(self.q.shape()))?;
@@ -70,7 +70,7 @@ impl Attention<'_> {
 
     /// Checks the inputs for a run on `device`, and gives the shapes of `out` and `lse`.
     pub fn output_shapes(&self, device: &Device) -> Result<(Vec<usize>, Vec<usize>)> {
-        let value_dim = self.check(device.location())?.spec.value_dim;
+        let value_dim = self.check(device.location())?.0.spec.value_dim;
         Ok((Shape::out(self.q.shape(), value_dim).to_vec(), Shape::lse(self.q.shape()).to_vec()))
     }
 
@@ -81,7 +81,7 @@ impl Attention<'_> {
         action: Action,
     ) -> Result<Report> {
         let location = device.location();
-        let inputs = self.check(location)?;
+        let (inputs, serving) = self.check(location)?;
         let lse = outputs
             .lse
             .as_ref()
@@ -91,6 +91,7 @@ impl Attention<'_> {
             lse: lse.transpose()?,
             scratch: operand::scratch(outputs.scratch.as_ref(), location)?,
             inputs,
+            serving,
         };
         device.backend().attention(&call, action)
     }

@@ -4,7 +4,7 @@ mod backward;
 mod check;
 mod describe;
 mod forward;
-mod offsets;
+mod tensors;
 
 pub use backward::{AttentionBackward, AttentionGradients, GradientsMut};
 pub use describe::Attention;

@@ -13,6 +13,9 @@ const SOURCE: Source = Source { name: "hopper_backward", text: include_str!("bac
 /// Addresses and counters. Rows that are queries hold their statistics too.
 const FIXED_REGISTERS: usize = 24;
 
+/// Beyond this, rounding the weights and their gradients together spills.
+const MAX_COLUMNS_FOR_BOTH: usize = 96;
+
 /// Which gradients a pass sums.
 #[derive(Clone, Copy)]
 struct Sums {
@@ -52,6 +55,7 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
             dev_shape(&sums.name.replace(", ", ""))
                 .into_iter()
                 .chain(SHAPES)
+                .filter(|shape| !(sums.head && sums.value) || shape.columns <= MAX_COLUMNS_FOR_BOTH)
                 .map(|shape| candidate(request.spec, sums, shape)),
         )
     };

@@ -91,11 +91,14 @@ impl Shape {
         buffers.push(Buffer::barriers("nearly_loaded", 1));
         let declarations = declarations
             .int("PACKED_AXIS", PACKED_AXIS)
-.int("GROUPS", groups)
+            .int("GROUPS", groups)
             .int("HEAD_WIDTH", head_width)
             .int("VALUE_WIDTH", value_width)
             .flag("ROWS_IN_REGISTERS", rows_in_registers)
-            .flag("TAKES_TURNS", crate::backend::cuda::dev::knob("turns").map_or(takes_turns, |k| k[0] != 0))
+            .flag(
+                "TAKES_TURNS",
+                crate::backend::cuda::dev::knob("turns").map_or(takes_turns, |k| k[0] != 0),
+            )
             .int("LOOKAHEAD", crate::backend::cuda::dev::knob("ahead").map_or(2, |k| k[0]))
             .int("LOADER_REGISTERS", loader_registers)
             .int("COMPUTER_REGISTERS", computer_registers);

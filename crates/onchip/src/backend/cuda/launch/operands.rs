@@ -149,7 +149,12 @@ impl Queue<'_> {
         };
         if operand.count() == 0 {
             // No axis may be empty, and whatever is read here is hidden.
-            tensor = TiledTensor { address: self.stream.gpu.blank, sizes: [8, 1, 1, 1, 1], strides: [0; 4], ..tensor };
+            tensor = TiledTensor {
+                address: self.stream.gpu.blank,
+                sizes: [8, 1, 1, 1, 1],
+                strides: [0; 4],
+                ..tensor
+            };
         } else if packed {
             (tensor.sizes[1], tensor.sizes[3]) = (PACKED_AXIS, tokens + 1);
             (tensor.strides[2], tensor.strides[3]) = (token_stride, FULL_CIRCLE - token_stride);

@@ -166,7 +166,8 @@ fn candidate(spec: &AttentionSpec, kernel: Kernel, shape: Shape) -> Candidate {
         tiling,
         block: Block {
             threads: warps * WARP_THREADS,
-            resident: crate::backend::cuda::dev::knob("resident").map_or(RESIDENT_WARPS / warps, |k| k[0]),
+            resident: crate::backend::cuda::dev::knob("resident")
+                .map_or(RESIDENT_WARPS / warps, |k| k[0]),
         },
         traits: format!("{warps} warps, {stages} {}", if stages == 1 { "stage" } else { "stages" }),
         declarations: shares

@@ -13,6 +13,7 @@ use super::driver::{self, call, output};
 use super::gpu::{Function, Gpu};
 use crate::backend::Memory;
 use crate::error::{Result, ensure, error};
+use crate::spec::serving::Transfer;
 
 /// Its methods need the card's context to be entered, unless they say otherwise.
 #[derive(Clone, Copy)]
@@ -92,6 +93,27 @@ impl Stream {
                 size_of_val(&*data),
                 self.handle
             ))
+        }
+    }
+
+    /// Needs no entered context.
+    pub fn transfer(self, &Transfer { from, from_host, to, bytes }: &Transfer) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        // SAFETY: both ranges are those of live views. The host's is copied first, since it may be pinned.
+        unsafe {
+            match from_host {
+                true => self.upload(
+                    to.addr() as u64,
+                    std::slice::from_raw_parts(from, bytes).to_vec(),
+                    "a copy from the host; make it before the replay",
+                ),
+                false => call!(cuMemcpyDtoDAsync_v2(
+                    to.addr() as u64,
+                    from.addr() as u64,
+                    bytes,
+                    self.handle
+                )),
+            }
         }
     }
 
