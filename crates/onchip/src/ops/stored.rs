@@ -37,6 +37,11 @@ pub(super) fn check(
     );
     let (k_shape, v_shape) = (k.codes.shape(), v.codes.shape());
     ensure!(
+        rank == 3 || k_shape[0] == v_shape[0],
+        InvalidInput,
+        "{k_name} {k_shape:?} and {v_name} {v_shape:?} differ in batch size or pages (the first axis); make them equal"
+    );
+    ensure!(
         k_shape[..rank - 1] == v_shape[..rank - 1],
         InvalidInput,
         "{k_name} {k_shape:?} and {v_name} {v_shape:?} differ before the last axis; give {v_name} one row for each key and head of {k_name}"
