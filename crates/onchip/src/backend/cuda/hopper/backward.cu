@@ -30,8 +30,8 @@ struct Differentiator {
     ColumnHeads column_heads;
     ColumnValues column_values;
     ColumnStatistics column_statistics;
-    Resident<HEAD_WIDTH, ROWS_IN_REGISTERS> heads;
-    Resident<VALUE_WIDTH, ROWS_IN_REGISTERS> values;
+    Resident<HEAD_WIDTH, false> heads;
+    Resident<VALUE_WIDTH, false> values;
     Statistics row_statistics[2];
     float head_gradient[HEAD_WIDTH / 2], value_gradient[VALUE_WIDTH / 2];
 
@@ -159,8 +159,8 @@ INLINE void load_rows(const HopperBackward& call) {
     RowHeads heads;
     RowValues values;
     pick_tiles<0>(call.problem, call.schedule, [&](const Tile& tile) {
-        // A buffer that is read in place comes free late, so the rows wait in L2.
-        ROLLED for (int group = 0; group < GROUPS && !ROWS_IN_REGISTERS; group++) {
+        // The buffers come free late, so the rows wait in L2.
+        ROLLED for (int group = 0; group < GROUPS; group++) {
             const Corner corner = corner_of_rows(tile, group);
             prefetch_tile<HEAD_WIDTH>(head_map, corner);
             if constexpr (HEAD_GRADIENT) prefetch_tile<VALUE_WIDTH>(value_map, corner);

@@ -30,14 +30,13 @@ const KEYS_AND_VALUES: Sums = Sums { name: "d_k, d_v", key_major: true, head: tr
 const KEYS: Sums = Sums { name: "d_k", key_major: true, head: true, value: false };
 const VALUES: Sums = Sums { name: "d_v", key_major: true, head: false, value: true };
 
-/// Best first.
-const SHAPES: [Shape; 14] = [
-    shape(3, 64, [4, 4], true),
-    shape(2, 128, [4, 4], true),
+/// Best first. None holds its rows in registers: NVRTC 13.0's assembler reuses those of an operand that is
+/// idle during the loop's last product, although the next turn of the loop needs it.
+const SHAPES: [Shape; 12] = [
+    shape(3, 96, [4, 4], false),
     shape(2, 128, [3, 3], false),
     shape(2, 128, [3, 2], false),
-    shape(2, 96, [4, 4], true),
-    shape(2, 96, [3, 3], false),
+    shape(2, 96, [4, 4], false),
     shape(2, 80, [3, 3], false),
     shape(2, 64, [4, 4], false),
     shape(2, 64, [3, 2], false),
@@ -72,7 +71,7 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
 }
 
 fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
-    let Shape { groups, columns, stages, rows_in_registers } = shape;
+    let Shape { groups, columns, stages, .. } = shape;
     let [head_width, value_width] = widths(spec);
     let [row_heads, row_values, column_heads, column_values] =
         if sums.key_major { ["k", "v", "q", "d_out"] } else { ["q", "d_out", "k", "v"] };
@@ -92,8 +91,7 @@ fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
         + scores
         + option_registers(spec, scores)
         + usize::from(sums.head) * (head_width / 2 + scores)
-        + usize::from(sums.value) * (value_width / 2 + scores / if sums.head { 5 } else { 2 })
-        + usize::from(rows_in_registers) * (head_width + row_value_width) / 4;
+        + usize::from(sums.value) * (value_width / 2 + scores / if sums.head { 5 } else { 2 });
     let declarations =
         Declarations::default().flag("HEAD_GRADIENT", sums.head).flag("VALUE_GRADIENT", sums.value);
     shape.candidate(spec, SOURCE, sums.key_major, declarations, buffers.concat(), registers)
