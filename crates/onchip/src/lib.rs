@@ -23,6 +23,7 @@ mod buffer;
 pub mod cuda;
 mod device;
 mod error;
+mod kv_cache;
 mod ops;
 mod spec;
 mod tensor;
@@ -31,11 +32,14 @@ pub use buffer::Buffer;
 pub use device::{Device, DeviceId};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use kv_cache::{KvCache, KvCacheOptions, SequenceId};
 pub use onchip_core::Align;
 pub use ops::append::KvAppend;
 pub use ops::attention::{
     Attention, AttentionBackward, AttentionGradients, AttentionResult, GradientsMut, OutputsMut,
 };
 pub use ops::merge::{Merge, MergeResult};
-pub use spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report, Rope};
+pub use spec::{
+    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report, Rope, RopeScaling, RopeValue, Yarn,
+};
 pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};

@@ -5,6 +5,8 @@ pub(crate) mod call;
 mod device;
 mod report;
 mod rope;
+mod rope_config;
+mod rope_scaling;
 pub(crate) mod serving;
 
 pub use attention::AttentionSpec;
@@ -12,3 +14,5 @@ pub use device::{Ceilings, DeviceInfo, DeviceOptions};
 pub(crate) use report::KernelInfo;
 pub use report::Report;
 pub use rope::Rope;
+pub use rope_config::RopeValue;
+pub use rope_scaling::{RopeScaling, Yarn};

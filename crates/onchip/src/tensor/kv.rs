@@ -158,6 +158,16 @@ impl<V> Kv<V> {
     pub fn quantized(codes: V, scales: V, size: usize) -> Self {
         Self { codes, scales: Some(scales), size: Some(size) }
     }
+
+    /// The tensor of codes, or of floats.
+    pub fn codes(&self) -> &V {
+        &self.codes
+    }
+
+    /// The tensor of block scales, if there is one.
+    pub fn scales(&self) -> Option<&V> {
+        self.scales.as_ref()
+    }
 }
 
 impl KvViewMut<'_> {
