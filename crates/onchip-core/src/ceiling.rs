@@ -2,30 +2,38 @@
 
 use core::hint::black_box;
 
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 
-/// Runs chains of multiply-adds that fill the registers of a product's tile. Returns the operations.
+/// Runs as many chains of multiply-adds as a product's register tile has. Returns the operations.
 pub(crate) fn multiply_add<S: Simd>(s: S, rounds: u64) -> u64 {
-    let chains = 6 * S::PANEL;
-    s.enter(
+    if S::PANEL == 4 { chains::<S, 24>(s, rounds) } else { chains::<S, 12>(s, rounds) }
+}
+
+fn chains<S: Simd, const CHAINS: usize>(s: S, rounds: u64) -> u64 {
+    // Lanes that were known to be equal could be computed just once.
+    let starts = black_box([[1.0; MAX_LANES]; CHAINS]);
+    let (factor, term) = black_box((0.5, 1.0));
+    let total = s.enter(
         #[inline(always)]
         move || {
-            let (factor, term) = (s.splat(black_box(0.5)), s.splat(black_box(1.0)));
-            let mut sums = [s.zero(); 24];
-            for (sum, start) in sums[..chains].iter_mut().zip(0_u8..) {
-                *sum = s.splat(black_box(start.into()));
+            let mut sums = [s.zero(); CHAINS];
+            for (index, sum) in sums.iter_mut().enumerate() {
+                *sum = s.load(&starts[index], 0);
             }
             for _ in 0..rounds {
-                for sum in &mut sums[..chains] {
-                    *sum = s.mul_add(*sum, factor, term);
+                for sum in &mut sums {
+                    *sum = s.mul_add(*sum, s.splat(factor), s.splat(term));
                 }
             }
-            for &sum in &sums[..chains] {
-                black_box(sum);
+            let mut total = s.zero();
+            for sum in sums {
+                total = s.add(total, sum);
             }
+            total
         },
     );
-    rounds * (2 * chains * S::LANES) as u64
+    black_box(total);
+    rounds * (2 * CHAINS * S::LANES) as u64
 }
 
 /// Adds `data` up, reading several places at once as it takes to fill a core's queue of loads.

@@ -3,11 +3,11 @@
 
 use core::ops::Range;
 
-use crate::attention::{backward, bias_gradient, forward, merge};
+use crate::attention::{backward, bias_gradient, forward, merge, residuals};
 use crate::simd::{self, Simd};
 use crate::{
-    BiasPatch, Block, Gradients, Outputs, Partial, Sequence, TensorMut, Tiling, Turns, Upstream,
-    ceiling,
+    BiasPatch, Block, Gradients, Outputs, Partial, Sequence, Tensor, TensorMut, Tiling, Turns,
+    Upstream, ceiling,
 };
 
 /// An instruction set that has kernels in this build.
@@ -119,7 +119,7 @@ impl Kernels {
     }
 
     /// [`forward`](Self::forward) for a block that has only a share of the keys. It writes its rows of
-    /// share number `share.1` in `share.0`, which is f32 `[rows, shares, value_dim + 2]`.
+    /// share number `share.1` in `share.0`, which is f32 `[rows, kv_heads * shares, value_dim + 2]`.
     pub fn forward_share(
         self,
         sequence: &Sequence<'_>,
@@ -144,6 +144,18 @@ impl Kernels {
         dispatch!(self, |s| {
             forward::join_shares(s, sequence, tiling, block, (shares, outputs), scratch);
         });
+    }
+
+    /// Writes the block's rows of [`Upstream::residuals`], given `lse`. It visits all the keys.
+    pub fn residuals(
+        self,
+        inputs: (&Sequence<'_>, &Tensor<'_>),
+        tiling: &Tiling,
+        block: &Block,
+        residuals: &TensorMut<'_>,
+        scratch: &mut [f32],
+    ) {
+        dispatch!(self, |s| residuals::run(s, inputs, tiling, block, residuals, scratch));
     }
 
     /// Writes the block's rows of `d_q`, and adds to the gradients of the keys that it sees, a tile at a

@@ -28,8 +28,10 @@
 mod attention;
 mod band;
 mod ceiling;
+mod dots;
 mod dropout;
 mod kernels;
+mod lookahead;
 mod math;
 mod product;
 mod simd;
@@ -38,6 +40,7 @@ mod tile;
 
 pub use attention::{
     BiasPatch, Block, Gradients, InOrder, Outputs, Partial, Sequence, Tiling, Turns, Upstream,
+    needs_residuals,
 };
 pub use band::{Align, Band};
 pub use dropout::{Dropout, DropoutStream};

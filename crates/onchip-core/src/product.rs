@@ -1,6 +1,7 @@
 //! The register-tiled matrix products in which the kernels spend their time.
 #![allow(unsafe_code)]
 
+use crate::lookahead::{Lookahead, Run, STEP_BYTES};
 use crate::simd::Simd;
 use crate::tensor::{Element, Rows, read_vector};
 use crate::tile::Tile;
@@ -24,56 +25,79 @@ pub(crate) enum Then<'a> {
     AddToScaled(&'a [f32]),
 }
 
+/// About how many blocks a product is computed in. Each advances the lookahead once.
+pub(crate) fn blocks<S: Simd>(rows: usize, columns: usize) -> usize {
+    rows.div_ceil(6) * columns.div_ceil(S::PANEL * S::LANES)
+}
+
 /// `a * b`. Each element is one chain of multiply-adds in order of depth, wherever it lies.
 pub(crate) fn multiply<S: Simd>(
     s: S,
     extent: Extent,
-    a: Rows<'_, f32>,
-    b: Rows<'_, f32>,
+    (a, b): (Rows<'_, f32>, Rows<'_, f32>),
     out: &mut Tile<'_>,
     then: Then<'_>,
+    ahead: &mut Lookahead,
 ) {
-    product::<S, f32, false>(s, extent, a, b, out, then);
+    product::<S, f32, PLAIN>(s, extent, (a, b), out, then, ahead);
 }
 
 /// `transpose(a) * b`.
-pub(crate) fn multiply_transposed<S: Simd, E: Element>(
+pub(crate) fn multiply_transposed<S: Simd>(
     s: S,
     extent: Extent,
-    a: Rows<'_, f32>,
-    b: Rows<'_, E>,
+    (a, b): (Rows<'_, f32>, Rows<'_, f32>),
     out: &mut Tile<'_>,
     then: Then<'_>,
+    ahead: &mut Lookahead,
 ) {
-    product::<S, E, true>(s, extent, a, b, out, then);
+    product::<S, f32, TRANSPOSED>(s, extent, (a, b), out, then, ahead);
 }
+
+/// `transpose(a) * b` for a result of few rows, and a `b` that comes from main memory.
+pub(crate) fn multiply_streamed<S: Simd, E: Element>(
+    s: S,
+    extent: Extent,
+    (a, b): (Rows<'_, f32>, Rows<'_, E>),
+    out: &mut Tile<'_>,
+    then: Then<'_>,
+    ahead: &mut Lookahead,
+) {
+    product::<S, E, STREAMED>(s, extent, (a, b), out, then, ahead);
+}
+
+const PLAIN: u8 = 0;
+const TRANSPOSED: u8 = 1;
+const STREAMED: u8 = 2;
 
 /// A product whose bounds have been checked.
 #[derive(Clone, Copy)]
-struct Product<'a, E, const TRANSPOSED: bool> {
+struct Product<'a, E, const KIND: u8> {
     extent: Extent,
     a: (*const f32, isize),
     b: (*const E, isize),
+
     out: (*mut f32, usize),
     then: Then<'a>,
 }
 
 #[inline(never)]
-fn product<S: Simd, E: Element, const TRANSPOSED: bool>(
+fn product<S: Simd, E: Element, const KIND: u8>(
     s: S,
     extent: Extent,
-    a: Rows<'_, f32>,
-    b: Rows<'_, E>,
+    (a, b): (Rows<'_, f32>, Rows<'_, E>),
     out: &mut Tile<'_>,
     then: Then<'_>,
+    ahead: &mut Lookahead,
 ) {
     let Extent { rows, depth, .. } = extent;
     let columns = extent.columns.next_multiple_of(S::LANES);
     assert!(columns <= out.pitch && rows * out.pitch <= out.data.len());
-    let product = Product::<E, TRANSPOSED> {
+    let product = Product::<E, KIND> {
         extent,
-        a: if TRANSPOSED { a.checked(depth, rows) } else { a.checked(rows, depth) },
+        a: if KIND != PLAIN { a.checked(depth, rows) } else { a.checked(rows, depth) },
         b: b.checked(depth, columns),
+
         out: (out.data.as_mut_ptr(), out.pitch),
         then,
     };
@@ -82,36 +106,58 @@ fn product<S: Simd, E: Element, const TRANSPOSED: bool>(
         // SAFETY: each panel is no wider than what is left of the columns checked above.
         column += unsafe {
             match (columns - column) / S::LANES {
-                4.. if S::PANEL == 4 => product.panel::<S, 4>(s, column),
-                2.. => product.panel::<S, 2>(s, column),
-                _ => product.panel::<S, 1>(s, column),
+                // With few rows there are registers for a wider panel, and it takes one to stay busy.
+                4.. if S::PANEL == 4 || (KIND == STREAMED && rows <= 2) => {
+                    product.panel::<S, 4>(s, column, ahead)
+                }
+                2.. => product.panel::<S, 2>(s, column, ahead),
+                _ => product.panel::<S, 1>(s, column, ahead),
             }
         };
     }
 }
 
-impl<E: Element, const TRANSPOSED: bool> Product<'_, E, TRANSPOSED> {
+impl<E: Element, const KIND: u8> Product<'_, E, KIND> {
     /// Computes `N` vectors of every row, so that this part of `b` stays in L1. Returns their width.
     ///
     /// # Safety
     /// The vectors must lie within the product's columns.
     #[inline(always)]
-    unsafe fn panel<S: Simd, const N: usize>(&self, s: S, column: usize) -> usize {
+    unsafe fn panel<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        column: usize,
+        ahead: &mut Lookahead,
+    ) -> usize {
         s.enter(
             #[inline(always)]
             || {
-                let (this, mut row) = (*self, 0);
+                let (this, mut row, mut run) = (*self, 0, Run::EMPTY);
                 while row < this.extent.rows {
+                    // Later rows read the same values again, from the cache.
+                    match KIND {
+                        STREAMED if row == 0 => run = ahead.values,
+                        STREAMED => run = Run::EMPTY,
+                        _ => ahead.advance(s),
+                    }
+                    let is_first = row == 0;
                     // SAFETY: each block is no taller than what is left of the rows.
                     row += unsafe {
                         // Two blocks of 4 keep the multipliers busy, where one of 2 would not.
                         match this.extent.rows - row {
-                            6 | 7 | 9.. => this.block::<S, 6, N>(s, row, column),
-                            4.. => this.block::<S, 4, N>(s, row, column),
-                            2.. => this.block::<S, 2, N>(s, row, column),
-                            _ => this.block::<S, 1, N>(s, row, column),
+                            6 | 7 | 9.. if KIND != STREAMED => {
+                                this.block::<S, 6, N>(s, (row, column), &mut run)
+                            }
+                            4.. if N <= S::PANEL => {
+                                this.block::<S, 4, N>(s, (row, column), &mut run)
+                            }
+                            2.. => this.block::<S, 2, N>(s, (row, column), &mut run),
+                            _ => this.block::<S, 1, N>(s, (row, column), &mut run),
                         }
                     };
+                    if KIND == STREAMED && is_first {
+                        ahead.values = run;
+                    }
                 }
             },
         );
@@ -127,28 +173,45 @@ impl<E: Element, const TRANSPOSED: bool> Product<'_, E, TRANSPOSED> {
     unsafe fn block<S: Simd, const M: usize, const N: usize>(
         &self,
         s: S,
-        row: usize,
-        column: usize,
+        (row, column): (usize, usize),
+        ahead: &mut Run,
     ) -> usize {
-        let (row_step, depth_step) = if TRANSPOSED { (1, self.a.1) } else { (self.a.1, 1) };
+        let (row_step, depth_step) = if KIND != PLAIN { (1, self.a.1) } else { (self.a.1, 1) };
         let mut a = self.a.0.wrapping_offset(row as isize * row_step);
         let mut b = self.b.0.wrapping_add(column);
         let mut sums = [[s.zero(); N]; M];
         // SAFETY: the block's rows of `a`, columns of `b` and part of `out` were checked by `product`.
         unsafe {
-            for _ in 0..self.extent.depth {
-                let mut right = [s.zero(); N];
-                for n in 0..N {
-                    right[n] = read_vector(s, b.add(n * S::LANES));
-                }
-                for m in 0..M {
-                    let left = s.splat(*a.offset(m as isize * row_step));
+            macro_rules! step {
+                () => {
+                    let mut right = [s.zero(); N];
                     for n in 0..N {
-                        sums[m][n] = s.mul_add(left, right[n], sums[m][n]);
+                        right[n] = read_vector(s, b.add(n * S::LANES));
                     }
+                    for m in 0..M {
+                        let left = s.splat(*a.offset(m as isize * row_step));
+                        for n in 0..N {
+                            sums[m][n] = s.mul_add(left, right[n], sums[m][n]);
+                        }
+                    }
+                    (a, b) = (a.wrapping_offset(depth_step), b.wrapping_offset(self.b.1));
+                };
+            }
+            // Unrolling spreads the cost of keeping a pointer to each row, in the block that runs most.
+            let fours = if M == 6 && N == S::PANEL { self.extent.depth / 4 } else { 0 };
+            for _ in 0..fours {
+                step!();
+                step!();
+                step!();
+                step!();
+            }
+            for step in 4 * fours..self.extent.depth {
+                if KIND == STREAMED
+                    && (step * N * S::LANES * size_of::<E>()).is_multiple_of(STEP_BYTES)
+                {
+                    ahead.step(s);
                 }
-                a = a.wrapping_offset(depth_step);
-                b = b.wrapping_offset(self.b.1);
+                step!();
             }
             let out = self.out.0.add(row * self.out.1 + column);
             macro_rules! finish {
@@ -173,86 +236,4 @@ impl<E: Element, const TRANSPOSED: bool> Product<'_, E, TRANSPOSED> {
         }
         M
     }
-}
-
-/// `scale * a * transpose(b)` for a `b` of too few rows to fill a vector: lanes run along the depth.
-///
-/// `ahead` is called once for each row of `a`, so that the caller can spread its prefetches through the
-/// work.
-#[inline(never)]
-pub(crate) fn dot_rows<S: Simd, E: Element>(
-    s: S,
-    extent: Extent,
-    (a, b): (Rows<'_, E>, Rows<'_, f32>),
-    scale: f32,
-    out: &mut Tile<'_>,
-    ahead: impl Fn(usize),
-) {
-    let depth = extent.depth.next_multiple_of(S::LANES);
-    let (a, a_pitch) = a.checked(extent.rows, depth);
-    let (b, b_pitch) = b.checked(extent.columns, depth);
-    s.enter(
-        #[inline(always)]
-        move || {
-            for row in (0..extent.rows).step_by(4) {
-                let count = (extent.rows - row).min(4);
-                // The last row stands in for those that are missing.
-                let mut left = [a; 4];
-                for (m, left) in left.iter_mut().enumerate() {
-                    *left = a.wrapping_offset((row + m.min(count - 1)) as isize * a_pitch);
-                }
-                for row in row..row + count {
-                    ahead(row);
-                    for at in s.steps(extent.columns) {
-                        s.store(out.row_mut(row), at, s.zero());
-                    }
-                }
-                for column in (0..extent.columns).step_by(2) {
-                    let right = b.wrapping_offset(column as isize * b_pitch);
-                    // SAFETY: these rows were checked to the full depth above.
-                    let dots = unsafe {
-                        match extent.columns - column {
-                            1 => [dots(s, left, [right], depth)[0], [0.0; 4]],
-                            _ => dots(s, left, [right, right.offset(b_pitch)], depth),
-                        }
-                    };
-                    for (row, (first, second)) in
-                        (row..row + count).zip(dots[0].iter().zip(dots[1]))
-                    {
-                        let pair = [first * scale, second * scale];
-                        out.row_mut(row)[column..column + 2].copy_from_slice(&pair);
-                    }
-                }
-            }
-        },
-    );
-}
-
-/// The dot product of each of `right` with each of `left`.
-///
-/// # Safety
-/// Every row must have `depth` readable elements, a whole number of vectors.
-#[inline(always)]
-unsafe fn dots<S: Simd, E: Element, const N: usize>(
-    s: S,
-    left: [*const E; 4],
-    right: [*const f32; N],
-    depth: usize,
-) -> [[f32; 4]; N] {
-    let mut sums = [[s.zero(); 4]; N];
-    for at in s.steps(depth) {
-        for (sums, right) in sums.iter_mut().zip(right) {
-            for (sum, left) in sums.iter_mut().zip(left) {
-                // SAFETY: the vectors end within `depth`.
-                *sum = unsafe {
-                    s.mul_add(read_vector(s, left.add(at)), s.read_f32(right.add(at)), *sum)
-                };
-            }
-        }
-    }
-    let mut dots = [[0.0; 4]; N];
-    for (dots, sums) in dots.iter_mut().zip(sums) {
-        *dots = s.sum_lanes(sums);
-    }
-    dots
 }

@@ -6,6 +6,7 @@ use core::ops::Range;
 
 use half::{bf16, f16};
 
+use crate::lookahead::Run;
 use crate::simd::Simd;
 
 /// How an element is stored.
@@ -179,6 +180,22 @@ impl<'a> Tensor<'a> {
             let lines = (first.addr() % 64 + bytes).div_ceil(64);
             (0..lines).for_each(|line| s.prefetch(first.wrapping_add(64 * line)));
         }
+    }
+
+    /// Whether each token's heads follow one another with no gap.
+    pub(crate) fn has_heads_side_by_side(&self) -> bool {
+        self.steps[1] == (self.shape[2] * self.format.size()) as isize
+    }
+
+    /// Some rows, for prefetching. Of heads that do not lie side by side, only the first is taken.
+    #[inline]
+    pub(crate) fn run(&self, tokens: Range<usize>, heads: Range<usize>) -> Run {
+        if tokens.is_empty() || !self.has_dense_rows() {
+            return Run::EMPTY;
+        }
+        let count = if self.has_heads_side_by_side() { heads.len() } else { 1 };
+        let first = self.address((tokens.start, heads.start), 0..0);
+        Run::new(first, self.steps[0], tokens.len(), count * self.shape[2] * self.format.size())
     }
 
     /// The rows `tokens` of one head where they lie, if they are whole vectors of `E`.

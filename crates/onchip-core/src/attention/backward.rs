@@ -23,7 +23,7 @@ pub struct Gradients<'a> {
     /// Room in f32, shaped as `k` and `v` are, for their gradients while more blocks are to come. Without
     /// it `d_k` and `d_v` hold the running sums, which is as accurate if they are f32.
     pub running_sums: Option<[TensorMut<'a>; 2]>,
-    /// For a block that has only a share of the keys: f32 `[rows, shares, head_dim]` and its share's
+    /// For a block that has only a share of the keys: f32 `[rows, kv_heads * shares, head_dim]` and its share's
     /// number. That is written in place of `d_q`.
     pub share: Option<(TensorMut<'a>, usize)>,
 }
@@ -95,12 +95,12 @@ impl<'a> Workspace<'a> {
         tile: &Range<usize>,
     ) {
         let (head_dim, value_dim) = (sequence.head_dim(), sequence.value_dim());
-        let (rows, scores) = (Span::of_block(sequence, block), &mut self.scores);
+        let ((kv_head, rows), scores) = (Span::of_block(sequence, block), &mut self.scores);
         let seen = sequence.keys_seen(rows.queries(), tile);
         self.d_k.fill(0..tile.len(), 0.0);
         self.d_v.fill(0..tile.len(), 0.0);
         for strip in rows.parts(tiling.strip) {
-            let Some(visit) = scores.scorer.visit(s, sequence, strip, block.kv_head, &seen) else {
+            let Some(visit) = scores.scorer.visit(s, sequence, strip, kv_head, &seen) else {
                 continue;
             };
             scores.compute(s, sequence, strip, &visit, Of::DotProduct);
@@ -108,20 +108,21 @@ impl<'a> Workspace<'a> {
 
             let (weights, gradients) = (scores.weights.rows_from(0), scores.gradients.rows_from(0));
             let (keys, first_key) = (visit.keys.len(), visit.keys.start - tile.start);
+            let ahead = &mut scores.scorer.ahead;
             let per_key = |columns| Extent { rows: keys, columns, depth: strip.len };
             let (d_out, d_v) = (self.d_out.rows_from(strip.offset), &mut self.d_v.below(first_key));
-            multiply(s, per_key(value_dim), weights, d_out, d_v, Then::Add);
+            multiply(s, per_key(value_dim), (weights, d_out), d_v, Then::Add, ahead);
             let (q, d_k) = (self.q.rows_from(strip.offset), &mut self.d_k.below(first_key));
-            multiply(s, per_key(head_dim), gradients, q, d_k, Then::Add);
+            multiply(s, per_key(head_dim), (gradients, q), d_k, Then::Add, ahead);
             let k = scores.scorer.k.copied(s, &sequence.k, &visit);
             let per_query = Extent { rows: strip.len, columns: head_dim, depth: keys };
             multiply_transposed(
                 s,
                 per_query,
-                gradients,
-                k,
+                (gradients, k),
                 &mut self.d_q.below(strip.offset),
                 Then::Add,
+                ahead,
             );
         }
     }
@@ -136,7 +137,7 @@ pub(crate) fn run<S: Simd>(
     scratch: &mut [f32],
 ) {
     let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
-    let (rows, head) = (Span::of_block(sequence, block), block.kv_head);
+    let (head, rows) = Span::of_block(sequence, block);
     let results = [gradients.d_k, gradients.d_v];
     let running = gradients.running_sums.unwrap_or(results);
     // The tiles that these queries reach, whole, so that each tile has one extent for every block.
@@ -150,12 +151,12 @@ pub(crate) fn run<S: Simd>(
 
     workspace.load(s, sequence, upstream, rows);
     for tile in pieces(tiles(rows.queries()), tiling.keys) {
-        workspace.meet(s, sequence, tiling, block, &tile);
         let queries =
             sequence.band.queries_seeing(tile.clone(), sequence.queries(), sequence.keys());
         let block_of = |row: usize| row / tiling.rows;
         let earlier = block_of(queries.end * sequence.group() - 1) - block_of(block.rows.start);
         let is_last = block_of(queries.start * sequence.group()) == block_of(block.rows.start);
+        workspace.meet(s, sequence, tiling, block, &tile);
         turns.take(tile.start / tiling.keys, earlier);
         for (index, part) in [&mut workspace.d_k, &mut workspace.d_v].into_iter().enumerate() {
             let to = if is_last { &results[index] } else { &running[index] };
@@ -172,7 +173,8 @@ pub(crate) fn run<S: Simd>(
     let (d_q, head_dim) = (&workspace.d_q, sequence.head_dim());
     match &gradients.share {
         Some((shares, share)) => {
-            d_q.store(s, shares, block.rows.clone().map(|row| (row, *share)), head_dim);
+            let share = sequence.shares_of(head, shares).start + share;
+            d_q.store(s, shares, block.rows.clone().map(|row| (row, share)), head_dim);
         }
         None => d_q.store(s, &gradients.d_q, rows.rows(), head_dim),
     }
@@ -230,9 +232,9 @@ pub(crate) fn join_shares<S: Simd>(
 ) {
     let Workspace { q: mut share, d_q: mut sums, .. } =
         Workspace::new(tiling, &mut Arena::new(scratch));
-    let (rows, columns) = (Span::of_block(sequence, block), sequence.head_dim());
+    let ((kv_head, rows), columns) = (Span::of_block(sequence, block), sequence.head_dim());
     sums.fill(0..rows.len, 0.0);
-    for index in 0..shares.shape()[1] {
+    for index in sequence.shares_of(kv_head, shares) {
         share.load(s, shares.written(), block.rows.clone().map(|row| (row, index)));
         sums.add(s, &share, rows.len, columns);
     }
@@ -259,7 +261,9 @@ pub(crate) fn sink_gradient<S: Simd>(
             let products = out.data[..columns].iter().zip(&d_out.data[..columns]);
             let delta: f64 = products.map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
             let d_lse = upstream.d_lse.map_or(0.0, |d_lse| d_lse.get(row, 0));
-            sum += libm::exp(f64::from(sink) - f64::from(lse)) * (f64::from(d_lse) - delta);
+            let residual = upstream.residuals.map_or(0.0, |residuals| residuals.get(row, 0));
+            sum += libm::exp(f64::from(sink) - f64::from(lse) - f64::from(residual))
+                * (f64::from(d_lse) - delta);
         }
     }
     sum

@@ -1,19 +1,20 @@
 //! The forward pass: an online softmax over tiles of keys.
 
-use super::keys::{KeyTile, with_rows};
+use super::keys::{KeyTile, Visit, with_rows};
 use super::rows::Span;
 use super::scores::Scorer;
 use super::sequence::pieces;
 use super::{Block, Sequence, Tiling};
-use crate::TensorMut;
+use crate::lookahead::{Lookahead, Run};
 use crate::math::exp;
-use crate::product::{Extent, Then, multiply_transposed};
-use crate::simd::Simd;
+use crate::product::{self, Extent, Then, multiply_streamed, multiply_transposed};
+use crate::simd::{MAX_LANES, Simd};
 use crate::tile::{Arena, Tile};
+use crate::{Tensor, TensorMut};
 
-/// Keys that are read in place must stay cached between their prefetch and their use, even when their
-/// stride sends them all to a few cache sets.
-const KEYS_IN_PLACE: usize = 32;
+/// The keys in a tile when a head's rows fit in one vector, so that reading is most of the work. So few
+/// stay cached from their prefetch to their use, even if their stride sends them all to the same sets.
+const STREAMED_KEYS: usize = 32;
 
 /// Where a sequence's results go.
 #[derive(Clone, Copy, Debug)]
@@ -53,35 +54,73 @@ impl<'a> Workspace<'a> {
         }
     }
 
-    fn attend<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, tiling: &Tiling, block: &Block) {
-        let (rows, few_rows) = (Span::of_block(sequence, block), sequence.has_few_rows());
-        self.state.reset(rows.len);
-        self.scorer.load(s, sequence, rows);
-        let tile_keys = if few_rows { tiling.keys.min(KEYS_IN_PLACE) } else { tiling.keys };
-        for tile in pieces(sequence.keys_seen(rows.queries(), &block.keys), tile_keys) {
-            for strip in rows.parts(tiling.strip) {
-                let Some(visit) = self.scorer.visit(s, sequence, strip, block.kv_head, &tile)
-                else {
-                    continue;
-                };
-                self.scorer.score(s, sequence, strip, &visit, &mut self.scores, None);
-                self.state.weigh(s, strip, visit.keys.len(), &mut self.scores);
-                self.scorer.drop_out(s, sequence, strip, &visit.keys, &mut self.scores);
+    /// Takes the block's keys into the state. `out` is where the results will go.
+    fn attend<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        tiling: &Tiling,
+        block: &Block,
+        out: Run,
+    ) {
+        let heads = Span::of_kv_heads(sequence, tiling, block);
+        let mut queries = 0..0;
+        for (_, rows) in heads.clone() {
+            self.state.reset(rows);
+            self.scorer.load(s, sequence, rows);
+            queries = rows.queries();
+        }
+        let tile_keys =
+            if sequence.rows() <= MAX_LANES { tiling.keys.min(STREAMED_KEYS) } else { tiling.keys };
+        let rows = block.rows.len();
+        let products = product::blocks::<S>(tile_keys, rows)
+            + product::blocks::<S>(rows, sequence.value_dim());
+        // Heads that lie side by side are fetched together, in the order in which they lie.
+        let side_by_side =
+            sequence.k.has_heads_side_by_side() && sequence.v.has_heads_side_by_side();
+        let fetched = if side_by_side { block.kv_heads.len() } else { 1 };
 
-                let columns = sequence.value_dim();
-                let extent = Extent { rows: strip.len, columns, depth: visit.keys.len() };
-                let (weights, then) =
-                    (self.scores.rows_from(0), Then::AddToScaled(self.state.decays));
-                let out = &mut self.state.values.below(strip.offset);
-                if few_rows {
-                    with_rows!(self.v.in_place(s, &sequence.v, &visit), |v| {
-                        multiply_transposed(s, extent, weights, v, out, then)
-                    });
-                } else {
-                    let v = self.v.copied(s, &sequence.v, &visit);
-                    multiply_transposed(s, extent, weights, v, out, then);
+        let seen = sequence.keys_seen(queries, &block.keys);
+        for tile in pieces(seen.clone(), tile_keys) {
+            let next = tile.end..seen.end.min(tile.end + tile_keys);
+            for (kv_head, rows) in heads.clone() {
+                if !side_by_side || kv_head == block.kv_heads.start {
+                    let run =
+                        |tensor: &Tensor<'_>| tensor.run(next.clone(), kv_head..kv_head + fetched);
+                    let values = if next.is_empty() { out } else { run(&sequence.v) };
+                    self.scorer.ahead =
+                        Lookahead::new(run(&sequence.k), values, products * fetched);
+                }
+                for strip in rows.parts(tiling.strip) {
+                    if let Some(visit) = self.scorer.visit(s, sequence, strip, kv_head, &tile) {
+                        self.meet(s, sequence, strip, &visit);
+                    }
                 }
             }
+        }
+    }
+
+    fn meet<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, strip: Span, visit: &Visit) {
+        self.scorer.score(s, sequence, strip, visit, &mut self.scores, None);
+        self.state.weigh(s, strip, visit.keys.len(), &mut self.scores);
+        self.scorer.drop_out(s, sequence, strip, &visit.keys, &mut self.scores);
+
+        let extent =
+            Extent { rows: strip.len, columns: sequence.value_dim(), depth: visit.keys.len() };
+        let (weights, then) = (self.scores.rows_from(0), Then::AddToScaled(self.state.decays));
+        let (out, ahead) = (&mut self.state.values.below(strip.offset), &mut self.scorer.ahead);
+        if sequence.has_few_rows() {
+            with_rows!(self.v.in_place(s, &sequence.v, visit), |v| multiply_streamed(
+                s,
+                extent,
+                (weights, v),
+                out,
+                then,
+                ahead
+            ));
+        } else {
+            let v = self.v.copied(s, &sequence.v, visit);
+            multiply_transposed(s, extent, (weights, v), out, then, ahead);
         }
     }
 }
@@ -97,10 +136,11 @@ impl<'a> State<'a> {
         }
     }
 
-    fn reset(&mut self, rows: usize) {
-        self.maxima.fill(f32::NEG_INFINITY);
-        self.totals.fill(0.0);
-        self.values.fill(0..rows, 0.0);
+    fn reset(&mut self, rows: Span) {
+        let lanes = rows.offset..rows.indices().end.next_multiple_of(MAX_LANES);
+        self.maxima[lanes.clone()].fill(f32::NEG_INFINITY);
+        self.totals[lanes].fill(0.0);
+        self.values.fill(rows.indices(), 0.0);
     }
 
     /// Turns a strip's scores into weights, and takes them into the maxima and totals.
@@ -170,7 +210,7 @@ impl<'a> State<'a> {
         s.enter(
             #[inline(always)]
             || {
-                for (index, row) in rows.rows().enumerate() {
+                for (index, row) in rows.indices().zip(rows.rows()) {
                     let saw_nothing = self.totals[index] == 0.0;
                     let decay = match &sequence.sinks {
                         Some(sinks) => self.raise(index, sinks.get((0, row.1), 0), 1.0).0,
@@ -201,8 +241,11 @@ pub(crate) fn run<S: Simd>(
     scratch: &mut [f32],
 ) {
     let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
-    workspace.attend(s, sequence, tiling, block);
-    workspace.state.finish(s, sequence, Span::of_block(sequence, block), outputs);
+    let heads = Span::of_kv_heads(sequence, tiling, block);
+    let out =
+        heads.clone().next().map_or(Run::EMPTY, |(_, rows)| rows.run_of(outputs.out.written()));
+    workspace.attend(s, sequence, tiling, block, out);
+    heads.for_each(|(_, rows)| workspace.state.finish(s, sequence, rows, outputs));
 }
 
 /// A share holds a row's weighted values, then its maximum and its total. Keeping those two apart, and
@@ -216,18 +259,17 @@ pub(crate) fn run_share<S: Simd>(
     scratch: &mut [f32],
 ) {
     let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
-    workspace.attend(s, sequence, tiling, block);
-    let (state, columns) = (workspace.state, sequence.value_dim());
-    s.enter(
-        #[inline(always)]
-        || {
-            for (index, row) in block.rows.clone().enumerate() {
-                shares.write(s, (row, share), 0, &state.values.row(index)[..columns]);
-                shares.set((row, share), columns, state.maxima[index]);
-                shares.set((row, share), columns + 1, state.totals[index]);
-            }
-        },
-    );
+    workspace.attend(s, sequence, tiling, block, Run::EMPTY);
+    let (mut state, columns) = (workspace.state, sequence.value_dim());
+    for (kv_head, rows) in Span::of_kv_heads(sequence, tiling, block) {
+        let share = sequence.shares_of(kv_head, shares).start + share;
+        let places = block.rows.clone().map(|row| (row, share));
+        state.values.below(rows.offset).store(s, shares, places.clone(), columns);
+        for (index, place) in rows.indices().zip(places) {
+            shares.set(place, columns, state.maxima[index]);
+            shares.set(place, columns + 1, state.totals[index]);
+        }
+    }
 }
 
 pub(crate) fn join_shares<S: Simd>(
@@ -239,15 +281,17 @@ pub(crate) fn join_shares<S: Simd>(
     scratch: &mut [f32],
 ) {
     let Workspace { mut state, scorer, .. } = Workspace::new(tiling, &mut Arena::new(scratch));
-    let (shares, columns) = (shares.written(), sequence.value_dim());
+    let (kv_head, rows) = Span::of_block(sequence, block);
+    let (own, shares, columns) =
+        (sequence.shares_of(kv_head, shares), shares.written(), sequence.value_dim());
     let values = &mut scorer.staging.data[..columns.next_multiple_of(S::LANES)];
     values.fill(0.0);
-    state.reset(block.rows.len());
+    state.reset(rows);
     s.enter(
         #[inline(always)]
         || {
             for (index, row) in block.rows.clone().enumerate() {
-                for at in (0..shares.shape()[1]).map(|share| (row, share)) {
+                for at in own.clone().map(|share| (row, share)) {
                     shares.read(s, at, 0, &mut values[..columns]);
                     let softmax = (shares.get(at, columns), shares.get(at, columns + 1));
                     state.absorb(s, index, softmax, values);
@@ -255,5 +299,5 @@ pub(crate) fn join_shares<S: Simd>(
             }
         },
     );
-    state.finish(s, sequence, Span::of_block(sequence, block), outputs);
+    state.finish(s, sequence, rows, outputs);
 }

@@ -5,6 +5,7 @@ use core::ops::Range;
 use half::{bf16, f16};
 
 use super::Tiling;
+
 use crate::simd::Simd;
 use crate::tensor::{Format, Rows, Tensor};
 use crate::tile::{Arena, Tile};

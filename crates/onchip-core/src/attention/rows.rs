@@ -2,9 +2,9 @@
 
 use core::ops::Range;
 
-use super::sequence::pieces;
 use super::{Block, Sequence, Tiling};
 use crate::Tensor;
+use crate::lookahead::Run;
 use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::Rows;
 use crate::tile::{Arena, Tile};
@@ -22,10 +22,28 @@ pub(super) struct Span {
 }
 
 impl Span {
-    pub fn of_block(sequence: &Sequence<'_>, block: &Block) -> Self {
-        let heads = sequence.group();
-        let (start, len) = (block.rows.start, block.rows.len());
-        Self { first_head: block.kv_head * heads, heads: heads.max(1), start, offset: 0, len }
+    /// The one KV head of a block, and its rows.
+    pub fn of_block(sequence: &Sequence<'_>, block: &Block) -> (usize, Self) {
+        assert!(block.kv_heads.len() == 1, "only the forward pass takes several KV heads at once");
+        (block.kv_heads.start, Self::of_kv_head(sequence, block, block.kv_heads.start))
+    }
+
+    /// Each KV head of a block, and its rows. Several heads get a strip each.
+    pub fn of_kv_heads(
+        sequence: &Sequence<'_>,
+        tiling: &Tiling,
+        block: &Block,
+    ) -> impl Iterator<Item = (usize, Self)> + Clone + use<> {
+        let (strip, first) = (tiling.strip, Self::of_kv_head(sequence, block, 0));
+        assert!(block.kv_heads.len() == 1 || block.rows.len() <= strip);
+        block.kv_heads.clone().enumerate().map(move |(index, kv_head)| {
+            (kv_head, Self { first_head: kv_head * first.heads, offset: index * strip, ..first })
+        })
+    }
+
+    fn of_kv_head(sequence: &Sequence<'_>, block: &Block, kv_head: usize) -> Self {
+        let (heads, start, len) = (sequence.group(), block.rows.start, block.rows.len());
+        Self { first_head: kv_head * heads, heads: heads.max(1), start, offset: 0, len }
     }
 
     pub fn of_head(head: usize, queries: Range<usize>) -> Self {
@@ -34,12 +52,17 @@ impl Span {
 
     /// Consecutive parts of `size` rows.
     pub fn parts(self, size: usize) -> impl Iterator<Item = Self> {
-        pieces(0..self.len, size).map(move |part| Self {
-            start: self.start + part.start,
-            offset: self.offset + part.start,
-            len: part.len(),
+        (0..self.len).step_by(size).map(move |skipped| Self {
+            start: self.start + skipped,
+            offset: self.offset + skipped,
+            len: size.min(self.len - skipped),
             ..self
         })
+    }
+
+    /// Where the rows lie in their block.
+    pub fn indices(self) -> Range<usize> {
+        self.offset..self.offset + self.len
     }
 
     /// The query and head of each row.
@@ -58,6 +81,11 @@ impl Span {
             0 => 0..0,
             len => self.start / self.heads..(self.start + len).div_ceil(self.heads),
         }
+    }
+
+    /// These rows of `tensor`, for prefetching.
+    pub fn run_of(self, tensor: &Tensor<'_>) -> Run {
+        tensor.run(self.queries(), self.first_head..self.first_head + self.heads)
     }
 
     /// Whether all these rows are one and the same row of `tensor`.

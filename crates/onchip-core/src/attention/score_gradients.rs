@@ -21,6 +21,8 @@ pub struct Upstream<'a> {
     pub d_out: Tensor<'a>,
     /// Shaped as `lse` is.
     pub d_lse: Option<Tensor<'a>>,
+    /// What rounding took from `lse`, from [`Kernels::residuals`](crate::Kernels::residuals).
+    pub residuals: Option<Tensor<'a>>,
 }
 
 /// The point in the making of a score at which its gradient is taken.
@@ -39,6 +41,7 @@ pub(super) struct ScoreGradients<'a> {
     out: Tile<'a>,
     /// For each row; +inf stands for -inf, which makes every weight 0.
     lse: &'a mut [f32],
+    residuals: &'a mut [f32],
     /// For each row, what the softmax takes off every weight's gradient: `d_out.out - d_lse`.
     deltas: &'a mut [f32],
     cap_slopes: Tile<'a>,
@@ -55,6 +58,7 @@ impl<'a> ScoreGradients<'a> {
             d_out: Columns::new(tiling, tiling.value_dim, arena),
             out: arena.tile(tiling.value_dim.next_multiple_of(MAX_LANES), MAX_LANES),
             lse: arena.floats(tiling.padded_rows()),
+            residuals: arena.floats(tiling.padded_rows()),
             deltas: arena.floats(tiling.padded_rows()),
             cap_slopes: arena.tile(tiling.keys, tiling.strip),
             weights: arena.tile(tiling.keys, tiling.strip),
@@ -93,9 +97,13 @@ impl<'a> ScoreGradients<'a> {
             );
         }
         self.lse[block.len..].fill(f32::INFINITY);
+        self.residuals.fill(0.0);
         for (index, row) in block.rows().enumerate() {
             let lse = upstream.lse.get(row, 0);
             self.lse[index] = if lse == f32::NEG_INFINITY { f32::INFINITY } else { lse };
+            if let Some(residuals) = &upstream.residuals {
+                self.residuals[index] = residuals.get(row, 0);
+            }
             if let Some(d_lse) = &upstream.d_lse {
                 self.deltas[index] -= d_lse.get(row, 0);
             }
@@ -123,7 +131,14 @@ impl<'a> ScoreGradients<'a> {
         let keys = visit.keys.len();
         let extent = Extent { rows: keys, columns: strip.len, depth: sequence.value_dim() };
         let v = self.v.copied(s, &sequence.v, visit);
-        multiply(s, extent, v, self.d_out.strip(strip), &mut self.gradients, Then::Store(1.0));
+        multiply(
+            s,
+            extent,
+            (v, self.d_out.strip(strip)),
+            &mut self.gradients,
+            Then::Store(1.0),
+            &mut self.scorer.ahead,
+        );
         self.scorer.drop_out(s, sequence, strip, &visit.keys, &mut self.gradients);
 
         let scale = if of == Of::DotProduct { sequence.scale } else { 1.0 };
@@ -133,12 +148,13 @@ impl<'a> ScoreGradients<'a> {
                 let (scale, least) = (s.splat(scale), s.splat(f32::MIN_POSITIVE));
                 for lane in s.steps(strip.len) {
                     let lse = s.load(self.lse, strip.offset + lane);
+                    let residual = s.load(self.residuals, strip.offset + lane);
                     let delta = s.load(self.deltas, strip.offset + lane);
                     let mut weights = self.weights.column(s, lane, keys);
                     let mut gradients = self.gradients.column(s, lane, keys);
                     let cap_slopes = self.cap_slopes.column(s, lane, keys);
                     for key in 0..keys {
-                        let weight = exp(s, s.sub(weights.get(key), lse));
+                        let weight = exp(s, s.sub(s.sub(weights.get(key), lse), residual));
                         let mut slope = s.mul(s.sub(gradients.get(key), delta), scale);
                         if capped {
                             slope = s.mul(slope, cap_slopes.get(key));

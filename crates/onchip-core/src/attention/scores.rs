@@ -8,8 +8,10 @@ use super::sequence::FEW_ROWS;
 use super::terms::Terms;
 use super::{Sequence, Tiling};
 use crate::DropoutStream;
+use crate::dots::dot_rows;
+use crate::lookahead::Lookahead;
 use crate::math::tanh;
-use crate::product::{Extent, Then, dot_rows, multiply};
+use crate::product::{Extent, Then, multiply};
 use crate::simd::{MAX_LANES, Simd};
 use crate::tile::{Arena, Tile};
 
@@ -17,10 +19,11 @@ use crate::tile::{Arena, Tile};
 pub(super) struct Scorer<'a> {
     strip: usize,
     q: Columns<'a>,
-    /// The queries as they are, when there are few.
+    /// The queries of each strip as they are, when there are few.
     few_q: Tile<'a>,
     pub k: KeyTile<'a>,
     terms: Terms<'a>,
+    pub ahead: Lookahead,
     /// A vector's worth of rows on their way to being transposed.
     pub staging: Tile<'a>,
     /// For each row, how many queries it comes after the first of its strip.
@@ -37,9 +40,10 @@ impl<'a> Scorer<'a> {
         Self {
             strip: tiling.strip,
             q: Columns::new(tiling, tiling.head_dim, arena),
-            few_q: arena.tile(FEW_ROWS, tiling.head_dim),
+            few_q: arena.tile(rows / tiling.strip * FEW_ROWS, tiling.head_dim),
             k: KeyTile::new(tiling, tiling.head_dim, arena),
             terms: Terms::new(tiling, arena),
+            ahead: Lookahead::NONE,
             staging: arena.tile(MAX_LANES, tiling.head_dim.max(tiling.value_dim)),
             positions: arena.floats(rows),
             slopes: arena.floats(rows),
@@ -51,11 +55,15 @@ impl<'a> Scorer<'a> {
     pub fn load<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, block: Span) {
         self.k.clear();
         if sequence.has_few_rows() {
-            self.few_q.load(s, &sequence.q, block.rows());
+            self.few_q.below(block.offset / self.strip * FEW_ROWS).load(
+                s,
+                &sequence.q,
+                block.rows(),
+            );
         } else {
             self.q.load(s, &sequence.q, block, &mut self.staging);
         }
-        let spare = block.len..block.len.next_multiple_of(S::LANES);
+        let spare = block.indices().end..block.indices().end.next_multiple_of(S::LANES);
         self.positions[spare.clone()].fill(0.0);
         for strip in block.parts(self.strip) {
             let first = strip.queries().start;
@@ -67,14 +75,14 @@ impl<'a> Scorer<'a> {
         }
         if let Some(slopes) = &sequence.alibi_slopes {
             self.slopes[spare.clone()].fill(0.0);
-            for (slope, (_, head)) in self.slopes.iter_mut().zip(block.rows()) {
+            for (slope, (_, head)) in self.slopes[block.offset..].iter_mut().zip(block.rows()) {
                 *slope = slopes.get((0, head), 0);
             }
         }
         if let Some((dropout, batch)) = sequence.dropout {
             self.query_words[spare.clone()].fill(0);
             self.key_salts[spare].fill(0);
-            for (row, (query, head)) in block.rows().enumerate() {
+            for (row, (query, head)) in block.indices().zip(block.rows()) {
                 let stream = dropout.stream(batch, head as u32);
                 self.query_words[row] = stream.query_word(query as u32);
                 self.key_salts[row] = stream.key_salt();
@@ -112,26 +120,20 @@ impl<'a> Scorer<'a> {
         let (keys, scale) = (&visit.keys, sequence.scale);
         let extent = Extent { rows: keys.len(), columns: strip.len, depth: sequence.head_dim() };
         if sequence.has_few_rows() {
-            let q = self.few_q.rows_from(0);
-            let (k, v, head) = (sequence.k, sequence.v, visit.kv_head);
-            let (start, ahead) = (keys.start, visit.tile.len());
-            with_rows!(self.k.in_place(s, &sequence.k, visit), |rows| {
-                dot_rows(
-                    s,
-                    extent,
-                    (rows, q),
-                    scale,
-                    scores,
-                    #[inline(always)]
-                    |key| {
-                        v.prefetch(s, (start + key, head), 0..v.shape()[2]);
-                        k.prefetch(s, (start + key + ahead, head), 0..k.shape()[2]);
-                    },
-                )
+            let q = self.few_q.rows_from(strip.offset / self.strip * FEW_ROWS);
+            with_rows!(self.k.in_place(s, &sequence.k, visit), |k| {
+                dot_rows(s, extent, (k, q), scale, scores, &mut self.ahead.keys)
             });
         } else {
             let k = self.k.copied(s, &sequence.k, visit);
-            multiply(s, extent, k, self.q.strip(strip), scores, Then::Store(scale));
+            multiply(
+                s,
+                extent,
+                (k, self.q.strip(strip)),
+                scores,
+                Then::Store(scale),
+                &mut self.ahead,
+            );
         }
         if let Some(softcap) = sequence.softcap {
             cap(s, softcap, extent, scores, cap_slopes);

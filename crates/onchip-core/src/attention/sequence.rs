@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::Tiling;
-use crate::{Band, Dropout, Tensor};
+use crate::{Band, Dropout, Tensor, TensorMut};
 
 /// With no more rows than this, lanes run along the head and not across the queries.
 pub(super) const FEW_ROWS: usize = 8;
@@ -39,8 +39,9 @@ pub struct Sequence<'a> {
 /// What one call of a kernel works on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Block {
-    /// The KV head.
-    pub kv_head: usize,
+    /// One KV head. The forward pass takes several if the tiling has a strip for each and their rows fit
+    /// in one, and then reads keys that lie side by side together.
+    pub kv_heads: Range<usize>,
     /// With `group` query heads to a KV head, row `r` is query `r / group` of head `r % group`.
     pub rows: Range<usize>,
     /// The keys to visit, as far as the band allows.
@@ -70,7 +71,7 @@ impl<'a> Sequence<'a> {
         let (rows, keys, height) = (self.rows(), self.keys(), tiling.rows);
         (0..self.k.shape()[1]).flat_map(move |kv_head| {
             (0..rows.div_ceil(height).max(1)).rev().map(move |index| Block {
-                kv_head,
+                kv_heads: kv_head..kv_head + 1,
                 rows: index * height..rows.min((index + 1) * height),
                 keys: 0..keys,
             })
@@ -106,6 +107,12 @@ impl<'a> Sequence<'a> {
     /// Decided for the whole sequence, so that every pass rounds a score in the same way.
     pub(super) fn has_few_rows(&self) -> bool {
         self.rows() <= FEW_ROWS
+    }
+
+    /// Where the shares of one KV head lie along the middle axis of `shares`.
+    pub(super) fn shares_of(&self, kv_head: usize, shares: &TensorMut<'_>) -> Range<usize> {
+        let each = shares.shape()[1] / self.k.shape()[1];
+        kv_head * each..(kv_head + 1) * each
     }
 
     /// The part of `keys` that the band shows to any of `queries`.

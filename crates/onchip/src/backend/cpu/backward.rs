@@ -7,12 +7,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread;
 use std::time::Duration;
 
-use onchip_core::{BiasPatch, Gradients, InOrder, Sequence, TensorMut, Turns, Upstream};
+use onchip_core::{
+    BiasPatch, Gradients, InOrder, Sequence, TensorMut, Turns, Upstream, needs_residuals,
+};
 
-use super::schedule::{Cut, Schedule, Survey};
+use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::{Load, Tasks};
-use super::tensors::{Part, Place, Shared, head_major};
+use super::tensors::{Part, Place, Shared, format, head_major};
 use super::tiles::Tiles;
 use super::{Engine, pool, report};
 use crate::error::Result;
@@ -22,18 +24,15 @@ use crate::tensor::DType;
 
 /// Blocks shrink until there are this many. Their size decides how sums round, so it must not follow
 /// the number of threads.
-const LEAST_BLOCKS: usize = 32;
+const LEAST_BLOCKS: usize = 16;
 
 pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Report> {
     let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
     let survey = Survey::of(inputs);
-    let tiles = Tiles::largest(engine, spec).fitted(
-        survey.most_rows,
-        survey.most_keys,
-        survey.all_rows / LEAST_BLOCKS,
-    );
+    let tiles = Tiles::largest(engine, spec)
+        .fitted((survey.most_rows, survey.most_keys), survey.all_rows / LEAST_BLOCKS);
     // Threads on different heads never wait for each other.
-    let schedule = Schedule::new(inputs, tiles, engine.threads);
+    let schedule = Schedule::new(inputs, tiles, Heads { together: 1, interleave: engine.threads });
     let bias_load = Load {
         tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
         work: schedule.totals.work / 2.0
@@ -49,13 +48,13 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
     let keeps_sums = takes_turns && spec.dtype != DType::F32;
     let sums = |gradient: &Operand| if keeps_sums { gradient.count() } else { 0 };
     let share_floats = schedule.totals.share_rows.saturating_mul(spec.head_dim);
-    let shared = [turns, sums(&call.d_k), sums(&call.d_v), share_floats];
+    let shared = [turns, sums(&call.d_k), sums(&call.d_v), share_floats, call.lse.count()];
     let needs = Needs::new(threads, tiles.scratch_floats(spec), shared);
     needs.check(call.scratch)?;
 
     if action == Action::Run {
         needs.provide(call.scratch, |pieces| {
-            let [counters, k_sums, v_sums, shares] = pieces.shared();
+            let [counters, k_sums, v_sums, shares, residuals] = pieces.shared();
             // SAFETY: this piece has room for that many counters, and nothing else uses it.
             let counters = unsafe {
                 counters.write_bytes(0, turns);
@@ -63,11 +62,17 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
             };
             let (sums, schedule) = (keeps_sums.then_some([k_sums, v_sums]), &schedule);
             let failed = AtomicBool::new(false);
-            let pass = Pass { engine, call, tiles, schedule, counters, failed, sums, shares };
+            let residuals = residuals_at(residuals, call);
+            let pass =
+                Pass { engine, call, tiles, schedule, counters, failed, sums, shares, residuals };
             // SAFETY: the call's memory is on the host, and no thread outlives this function.
             let pass = unsafe { Shared::new(pass) };
 
             let load = schedule.load();
+            if residuals.is_some() {
+                let tasks = Tasks::new(load);
+                pieces.spread(load.threads(threads), &|scratch| pass.residuals(&tasks, scratch));
+            }
             let tasks = if takes_turns { Tasks::one_by_one(load) } else { Tasks::new(load) };
             pieces.spread(load.threads(threads), &|scratch| pass.blocks(&tasks, scratch));
             let mut phase = |load: Load, work: fn(&Pass<'_>, &Tasks, &mut [f32])| {
@@ -84,6 +89,16 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
         })?;
     }
     Ok(report::report(engine, spec, tiles, needs.bytes()))
+}
+
+/// A dense tensor at `first` that is shaped as `lse` is, if this call needs residuals.
+fn residuals_at(first: *mut f32, call: &Backward) -> Option<Operand> {
+    let [_, batch, heads, queries] = call.lse.shape;
+    let lse = Part::new(&call.lse, [0; 4], [batch, heads, queries], [1, 2, 3]).input();
+    needs_residuals(&lse, format(call.inputs.spec.dtype)).then(|| {
+        let strides = [0, if batch > 1 { heads * queries } else { 0 }, queries, 1];
+        Operand { first: first.cast(), strides: strides.map(|stride| stride as isize), ..call.lse }
+    })
 }
 
 /// How many patches `d_bias` has along each axis.
@@ -103,9 +118,22 @@ struct Pass<'a> {
     failed: AtomicBool,
     sums: Option<[*mut f32; 2]>,
     shares: *mut f32,
+    residuals: Option<Operand>,
 }
 
 impl Pass<'_> {
+    fn residuals(&self, tasks: &Tasks, scratch: &mut [f32]) {
+        let (Some(residuals), inputs) = (&self.residuals, &self.call.inputs) else { return };
+        let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
+        for task in tasks.claim() {
+            let (Cut { place, .. }, block, 0) = cursor.task(task) else { continue };
+            let (sequence, lse) = (place.sequence(inputs), place.rows(&self.call.lse).input());
+            // SAFETY: it is scratch, and each row of it belongs to the first share of one block.
+            let residuals = unsafe { place.rows(residuals).output() };
+            self.engine.kernels.residuals((&sequence, &lse), &tiling, &block, &residuals, scratch);
+        }
+    }
+
     fn blocks(&self, tasks: &Tasks, scratch: &mut [f32]) {
         let (call, sizes) = (self.call, self.call.inputs.sizes);
         let (tiling, mut cursor) = (self.tiles.tiling(&call.inputs.spec), self.schedule.cursor());
@@ -130,7 +158,7 @@ impl Pass<'_> {
                     running_sums: self
                         .sums
                         .map(|[k, v]| [sums(k, call.d_k.shape[3]), sums(v, call.d_v.shape[3])]),
-                    share: (cut.shares > 1).then(|| (self.shares(cut, block.kv_head), share)),
+                    share: (cut.shares > 1).then(|| (self.shares(cut), share)),
                 }
             };
             let counted;
@@ -139,7 +167,8 @@ impl Pass<'_> {
             } else {
                 // One spare tile for each sequence covers those that end within a tile.
                 let first_tile = first_key / self.tiles.keys + place.index;
-                let first = block.kv_head * (self.counters.len() / sizes.kv_heads) + first_tile;
+                let first =
+                    block.kv_heads.start * (self.counters.len() / sizes.kv_heads) + first_tile;
                 counted = Counted { counters: &self.counters[first..], failed: &self.failed };
                 &counted
             };
@@ -160,7 +189,7 @@ impl Pass<'_> {
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for join in joins.claim() {
             let (cut, block) = cursor.join(join);
-            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut, block.kv_head));
+            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut));
             // SAFETY: it is an output, and each row of it belongs to one task.
             let d_q = unsafe { cut.place.queries(&self.call.d_q).output() };
             kernels.join_backward_shares(&sequence, &tiling, &block, &shares, &d_q, scratch);
@@ -219,18 +248,15 @@ impl Pass<'_> {
             out: place.queries(&self.call.out).input(),
             lse: place.rows(&self.call.lse).input(),
             d_out: place.queries(&self.call.d_out).input(),
+            residuals: self.residuals.as_ref().map(|residuals| place.rows(residuals).input()),
             d_lse: self.call.d_lse.as_ref().map(|d_lse| place.rows(d_lse).input()),
         };
         (place.sequence(&self.call.inputs), upstream)
     }
 
-    fn shares(&self, cut: &Cut, kv_head: usize) -> TensorMut<'_> {
-        let columns = self.call.inputs.spec.head_dim;
+    fn shares(&self, cut: &Cut) -> TensorMut<'_> {
         // SAFETY: the scratch has every row of every share. One task writes each, and a later one reads it.
-        unsafe {
-            let first = self.shares.add(cut.first_share_row(kv_head) * columns);
-            head_major(first, [cut.rows, cut.shares, columns])
-        }
+        unsafe { cut.shares(self.shares, self.call.inputs.spec.head_dim) }
     }
 }
 

@@ -3,29 +3,24 @@
 
 use onchip_core::{Outputs, TensorMut};
 
-use super::schedule::{Cut, Schedule, Survey};
+use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::Tasks;
-use super::tensors::{Shared, head_major};
+use super::tensors::Shared;
 use super::tiles::Tiles;
 use super::{Engine, report};
 use crate::error::Result;
 use crate::spec::Report;
-use crate::spec::call::{Action, Forward};
+use crate::spec::call::{Action, Forward, Inputs};
 
 /// Blocks shrink until each thread has this many, so that none is left working alone at the end.
 const BLOCKS_PER_THREAD: usize = 4;
 
+const PAGE: usize = 4096;
+
 pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Report> {
-    let (inputs, spec) = (&call.inputs, &call.inputs.spec);
-    let survey = Survey::of(inputs);
-    let blocks = if engine.threads > 1 { BLOCKS_PER_THREAD * engine.threads } else { 1 };
-    let tiles = Tiles::largest(engine, spec).fitted(
-        survey.most_rows,
-        survey.most_keys,
-        survey.all_rows / blocks,
-    );
-    let schedule = Schedule::new(inputs, tiles, 1);
+    let spec = &call.inputs.spec;
+    let (tiles, schedule) = plan(engine, &call.inputs);
     let threads = schedule.load().threads(engine.threads);
     let share_floats = schedule.totals.share_rows.saturating_mul(spec.value_dim + 2);
     let needs = Needs::new(threads, tiles.scratch_floats(spec), [share_floats]);
@@ -49,6 +44,27 @@ pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Repo
     Ok(report::report(engine, spec, tiles, needs.bytes()))
 }
 
+/// Nothing that is decided here by the number of threads changes a result.
+fn plan(engine: Engine, inputs: &Inputs) -> (Tiles, Schedule<'_>) {
+    let blocks = |threads: usize| if threads > 1 { BLOCKS_PER_THREAD * threads } else { 1 };
+    let (survey, largest) = (Survey::of(inputs), Tiles::largest(engine, &inputs.spec));
+    let tiles = largest
+        .fitted((survey.most_rows, survey.most_keys), survey.all_rows / blocks(engine.threads));
+    let schedule = Schedule::new(inputs, tiles, Heads { together: 1, interleave: 1 });
+
+    // With a single strip to a head, reading is the work, and it is fastest a page of heads at a time.
+    let (load, kv_heads) = (schedule.load(), inputs.sizes.kv_heads);
+    let in_page = PAGE.div_ceil(inputs.spec.head_dim * inputs.spec.dtype.size());
+    let spare = load.tasks / blocks(load.threads(engine.threads));
+    let most = spare.min(in_page).min(largest.rows / tiles.strip);
+    if survey.most_rows > tiles.strip || most.min(kv_heads) < 2 {
+        return (tiles, schedule);
+    }
+    let together = kv_heads.div_ceil(kv_heads.div_ceil(most));
+    let tiles = Tiles { rows: together * tiles.strip, ..tiles };
+    (tiles, Schedule::new(inputs, tiles, Heads { together, interleave: 1 }))
+}
+
 struct Pass<'a> {
     engine: Engine,
     call: &'a Forward,
@@ -67,7 +83,7 @@ impl Pass<'_> {
             if cut.shares == 1 {
                 kernels.forward(&sequence, &tiling, &block, &self.outputs(cut), scratch);
             } else {
-                let shares = self.shares(cut, block.kv_head);
+                let shares = self.shares(cut);
                 kernels.forward_share(&sequence, &tiling, &block, (&shares, share), scratch);
             }
         }
@@ -78,7 +94,7 @@ impl Pass<'_> {
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for join in joins.claim() {
             let (cut, block) = cursor.join(join);
-            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut, block.kv_head));
+            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut));
             kernels.join_forward_shares(
                 &sequence,
                 &tiling,
@@ -98,12 +114,8 @@ impl Pass<'_> {
         }
     }
 
-    fn shares(&self, cut: &Cut, kv_head: usize) -> TensorMut<'_> {
-        let columns = self.call.inputs.spec.value_dim + 2;
+    fn shares(&self, cut: &Cut) -> TensorMut<'_> {
         // SAFETY: the scratch has every row of every share. One task writes each, and a later one reads it.
-        unsafe {
-            let first = self.shares.add(cut.first_share_row(kv_head) * columns);
-            head_major(first, [cut.rows, cut.shares, columns])
-        }
+        unsafe { cut.shares(self.shares, self.call.inputs.spec.value_dim + 2) }
     }
 }

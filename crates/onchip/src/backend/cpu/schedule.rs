@@ -1,9 +1,12 @@
 //! Cuts a call into tasks: a block of rows of one KV head of one sequence, with all its keys or a share.
+#![allow(unsafe_code)]
 
-use onchip_core::Block;
+use std::ops::Range;
+
+use onchip_core::{Block, TensorMut};
 
 use super::tasks::Load;
-use super::tensors::Place;
+use super::tensors::{Place, head_major};
 use super::tiles::Tiles;
 use crate::spec::call::Inputs;
 
@@ -86,23 +89,36 @@ pub(super) struct Cut {
 }
 
 impl Cut {
-    /// Where the shares of a KV head start, counted in rows of shares.
-    pub fn first_share_row(&self, kv_head: usize) -> usize {
-        self.before.share_rows + kv_head * self.shares * self.rows
+    /// The sequence's part of the shares, which start at `first` and have `columns` floats to a row.
+    ///
+    /// # Safety
+    /// There must be room for [`Totals::share_rows`] rows, and no two threads may touch one at a time.
+    pub unsafe fn shares<'a>(&self, first: *mut f32, columns: usize) -> TensorMut<'a> {
+        let shape = [self.rows, self.own.share_rows / self.rows, columns];
+        // SAFETY: the caller vouches for the rows of all sequences, and these are this one's.
+        unsafe { head_major(first.add(self.before.share_rows * columns), shape) }
     }
+}
+
+/// How the KV heads of a sequence are dealt out.
+#[derive(Clone, Copy)]
+pub(super) struct Heads {
+    /// Each task has this many.
+    pub together: usize,
+    /// Neighbouring tasks are of this many different groups.
+    pub interleave: usize,
 }
 
 pub(super) struct Schedule<'a> {
     inputs: &'a Inputs,
     tiles: Tiles,
-    /// Neighbouring tasks are of this many different KV heads.
-    interleave: usize,
+    heads: Heads,
     pub totals: Totals,
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(inputs: &'a Inputs, tiles: Tiles, interleave: usize) -> Self {
-        let mut schedule = Self { inputs, tiles, interleave, totals: Totals::default() };
+    pub fn new(inputs: &'a Inputs, tiles: Tiles, heads: Heads) -> Self {
+        let mut schedule = Self { inputs, tiles, heads, totals: Totals::default() };
         let batch = inputs.sizes.batch;
         let (distinct, times) =
             if inputs.offsets.is_some() { (batch, 1) } else { (batch.min(1), batch) };
@@ -156,18 +172,19 @@ impl<'a> Schedule<'a> {
         let scores =
             rows.max(LEAST_ROWS_OF_WORK) as f64 * (typical_keys + LEAST_ROWS_OF_WORK) as f64;
         let each_head = Totals {
-            tasks: blocks * shares,
+            tasks: 0,
             joins: if shares > 1 { blocks } else { 0 },
             share_rows: if shares > 1 { shares * rows } else { 0 },
             work: if blocks > 0 { scores * self.work_per_score() } else { 0.0 },
         };
-        let own = Totals::default().plus(each_head, sizes.kv_heads);
+        let tasks = (blocks * shares).saturating_mul(sizes.kv_heads.div_ceil(self.heads.together));
+        let own = Totals { tasks, ..Totals::default().plus(each_head, sizes.kv_heads) };
         Cut { place, rows, blocks, shares, share_keys, skipped_shares, own, before }
     }
 
-    fn block(&self, cut: &Cut, kv_head: usize, index: usize) -> Block {
+    fn block(&self, cut: &Cut, kv_heads: Range<usize>, index: usize) -> Block {
         let rows = index * self.tiles.rows..cut.rows.min((index + 1) * self.tiles.rows);
-        Block { kv_head, rows, keys: 0..cut.place.keys.len() }
+        Block { kv_heads, rows, keys: 0..cut.place.keys.len() }
     }
 }
 
@@ -183,16 +200,17 @@ impl Cursor<'_> {
     pub fn task(&mut self, task: usize) -> (&Cut, Block, usize) {
         let schedule = self.schedule;
         let (cut, task) = self.seek(task, |totals| totals.tasks);
-        let kv_heads = schedule.inputs.sizes.kv_heads;
+        let (kv_heads, Heads { together, interleave }) =
+            (schedule.inputs.sizes.kv_heads, schedule.heads);
+        let (groups, per_group) = (kv_heads.div_ceil(together), cut.blocks * cut.shares);
         // The shares of neighbouring heads usually lie side by side in memory.
-        let interleave = if cut.shares > 1 { kv_heads } else { schedule.interleave };
-        let per_head = cut.blocks * cut.shares;
-        let first_head = task / (interleave * per_head) * interleave;
-        let (task, heads) = (task - first_head * per_head, interleave.min(kv_heads - first_head));
-        let (step, kv_head) = (task / heads, first_head + task % heads);
+        let interleave = if cut.shares > 1 { groups } else { interleave };
+        let first_group = task / (interleave * per_group) * interleave;
+        let (task, width) = (task - first_group * per_group, interleave.min(groups - first_group));
+        let (step, first_head) = (task / width, (first_group + task % width) * together);
         let (index, share) = (cut.blocks - 1 - step / cut.shares, step % cut.shares);
 
-        let mut block = schedule.block(cut, kv_head, index);
+        let mut block = schedule.block(cut, first_head..kv_heads.min(first_head + together), index);
         let start_of = |share: usize| (cut.skipped_shares + share) * cut.share_keys;
         if share > 0 {
             block.keys.start = start_of(share);
@@ -207,7 +225,8 @@ impl Cursor<'_> {
     pub fn join(&mut self, join: usize) -> (&Cut, Block) {
         let schedule = self.schedule;
         let (cut, join) = self.seek(join, |totals| totals.joins);
-        (cut, schedule.block(cut, join / cut.blocks, join % cut.blocks))
+        let kv_head = join / cut.blocks;
+        (cut, schedule.block(cut, kv_head..kv_head + 1, join % cut.blocks))
     }
 
     /// The sequence that has item `number` of those that `count` counts, and its number there.

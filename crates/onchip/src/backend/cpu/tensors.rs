@@ -131,20 +131,12 @@ impl<'a> Part<'a> {
         Self { operand, first: operand.at(start), shape, strides }
     }
 
-    fn format(&self) -> Format {
-        match self.operand.dtype {
-            DType::F32 => Format::F32,
-            DType::F16 => Format::F16,
-            DType::BF16 => Format::BF16,
-            DType::Bool => Format::Mask,
-            other => unreachable!("no checked call has a tensor of {other}"),
-        }
-    }
-
     #[inline]
     pub fn input(self) -> Tensor<'a> {
         // SAFETY: these elements belong to a view that is alive for the whole call.
-        unsafe { Tensor::from_raw_parts(self.first, self.format(), self.shape, self.strides) }
+        unsafe {
+            Tensor::from_raw_parts(self.first, format(self.operand.dtype), self.shape, self.strides)
+        }
     }
 
     /// # Safety
@@ -152,7 +144,24 @@ impl<'a> Part<'a> {
     #[inline]
     pub unsafe fn output(self) -> TensorMut<'a> {
         // SAFETY: as above, and the caller vouches for the rest.
-        unsafe { TensorMut::from_raw_parts(self.first, self.format(), self.shape, self.strides) }
+        unsafe {
+            TensorMut::from_raw_parts(
+                self.first,
+                format(self.operand.dtype),
+                self.shape,
+                self.strides,
+            )
+        }
+    }
+}
+
+pub(super) fn format(dtype: DType) -> Format {
+    match dtype {
+        DType::F32 => Format::F32,
+        DType::F16 => Format::F16,
+        DType::BF16 => Format::BF16,
+        DType::Bool => Format::Mask,
+        other => unreachable!("no checked call has a tensor of {other}"),
     }
 }
 

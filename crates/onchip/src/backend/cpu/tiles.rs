@@ -19,7 +19,8 @@ pub(super) struct Tiles {
 }
 
 impl Tiles {
-    /// The tiles of a large call. A strip's scores stay in L1; a block's rows and a tile's keys share L2.
+    /// The tiles of a large call. A strip's scores stay in L1 and a tile's keys in L2. A block's rows
+    /// may spill from L2: they are read in order, which costs less than copying the keys more often.
     pub fn largest(engine: Engine, spec: &AttentionSpec) -> Self {
         let [l1, l2] =
             [0, 1].map(|level| engine.machine.caches[level].unwrap_or(SMALL_CACHES[level]));
@@ -30,16 +31,17 @@ impl Tiles {
             (bytes / each / STEP * STEP).clamp(2 * STEP, most)
         };
         let width = engine.kernels.register_width().max(STEP);
-        let (strip, rows, keys) = if spec.backward {
-            (64, fit(l2 / 2, 2 * token, 512), fit(l2 / 4, token, 128))
-        } else {
-            (width, fit(l2 / 2, token, 512), fit(l2 / 4, token, fit(l1 / 2, 4 * width, 256)))
+        let (strip, keys) = match spec.backward {
+            // A strip's rows are the depth of two of the backward products.
+            true => (64, fit(l2 / 4, token, 128)),
+            false => (width, fit(l2 / 4, token, fit(l1 / 2, 4 * width, 256))),
         };
+        let rows = fit(l2, token, 512);
         Self { rows: (rows / strip).max(1) * strip, strip, keys }
     }
 
     /// Shrinks them to the longest sequence, which changes no result, and to blocks of at most `most_rows`.
-    pub fn fitted(self, rows: usize, keys: usize, most_rows: usize) -> Self {
+    pub fn fitted(self, (rows, keys): (usize, usize), most_rows: usize) -> Self {
         let whole = |size: usize| size.max(1).next_multiple_of(STEP);
         let strip = self.strip.min(whole(rows));
         let height = self.rows.min((most_rows / strip).max(1) * strip);

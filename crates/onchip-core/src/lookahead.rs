@@ -1,0 +1,104 @@
+//! Prefetches that are spread through the products.
+//!
+//! The rows of one head are short and often a page apart, so the hardware does not see them coming, and
+//! asking for many at once stalls just as loading them would. A few lines now and then cost little.
+
+use crate::simd::Simd;
+
+const CACHE_LINE: usize = 64;
+/// Main memory is fastest when it is read upwards in several places at once.
+const STREAMS: usize = 4;
+/// The bytes that one step asks for.
+pub(crate) const STEP_BYTES: usize = STREAMS * CACHE_LINE;
+
+/// Evenly spaced rows of bytes. They are never read, so their addresses need not be valid.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    /// The next line of the first stream.
+    line: *const u8,
+    /// The bytes from one stream to the next.
+    apart: isize,
+    lines_left_in_row: usize,
+    lines_in_row: usize,
+    /// The bytes from the end of one row's lines to the next row.
+    gap: isize,
+    steps_left: usize,
+}
+
+impl Run {
+    pub const EMPTY: Self = Self {
+        line: core::ptr::null(),
+        apart: 0,
+        lines_left_in_row: 0,
+        lines_in_row: 0,
+        gap: 0,
+        steps_left: 0,
+    };
+
+    /// `rows` rows of `bytes` bytes that start `pitch` bytes apart.
+    #[inline]
+    pub fn new(first: *const u8, pitch: isize, rows: usize, bytes: usize) -> Self {
+        let rows = rows.div_ceil(STREAMS);
+        let apart = pitch.wrapping_mul(rows as isize);
+        let (rows, lines) = match pitch == bytes as isize {
+            true => (1, (rows * bytes).div_ceil(CACHE_LINE)),
+            false => (rows, (first.addr() % CACHE_LINE + bytes).div_ceil(CACHE_LINE)),
+        };
+        Self {
+            line: first,
+            apart,
+            lines_left_in_row: lines,
+            lines_in_row: lines,
+            gap: pitch.wrapping_sub((lines * CACHE_LINE) as isize),
+            steps_left: rows * lines,
+        }
+    }
+
+    /// Asks for the next line of each stream, if any is left.
+    #[inline(always)]
+    pub fn step<S: Simd>(&mut self, s: S) {
+        if self.steps_left == 0 {
+            return;
+        }
+        for stream in 0..STREAMS as isize {
+            s.prefetch(self.line.wrapping_offset(stream.wrapping_mul(self.apart)));
+        }
+        self.line = self.line.wrapping_add(CACHE_LINE);
+        self.steps_left -= 1;
+        self.lines_left_in_row -= 1;
+        if self.lines_left_in_row == 0 {
+            self.line = self.line.wrapping_offset(self.gap);
+            self.lines_left_in_row = self.lines_in_row;
+        }
+    }
+}
+
+/// The keys and the values that will be needed next.
+///
+/// A product that streams one of them steps through its run as it reads. Others [`advance`](Self::advance).
+pub(crate) struct Lookahead {
+    pub keys: Run,
+    pub values: Run,
+    pace: usize,
+}
+
+impl Lookahead {
+    pub const NONE: Self = Self { keys: Run::EMPTY, values: Run::EMPTY, pace: 0 };
+
+    /// Paced to be done after about so many advances.
+    pub fn new(keys: Run, values: Run, advances: usize) -> Self {
+        Self { keys, values, pace: (keys.steps_left + values.steps_left).div_ceil(advances.max(1)) }
+    }
+
+    #[inline(always)]
+    pub fn advance<S: Simd>(&mut self, s: S) {
+        let next = if self.keys.steps_left > 0 { &mut self.keys } else { &mut self.values };
+        if next.steps_left > 0 {
+            let mut run = *next;
+            for _ in 0..self.pace {
+                run.step(s);
+            }
+            *next = run;
+        }
+    }
+}
