@@ -36,7 +36,7 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::Vector, coefficients: [f32; N
     sum
 }
 
-/// `e^x` for `x` up to 88, with a relative error under `(4 + |x|) * 2^-24`. Exact at 0; keeps NaN.
+/// `e^x` for `x` up to 88, with a relative error under `(4 + 1.25 |x|) * 2^-24`. Exact at 0; keeps NaN.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::Vector) -> S::Vector {
     let (power, rest) = split(s, x, LOG2_E);
@@ -53,4 +53,60 @@ pub(crate) fn tanh<S: Simd>(s: S, x: S::Vector) -> S::Vector {
     let fraction = s.mul(polynomial(s, rest, EXP_MINUS_ONE), rest);
     let exp_minus_one = s.mul_add(power, fraction, s.sub(power, s.splat(1.0)));
     s.div(exp_minus_one, s.add(exp_minus_one, s.splat(2.0)))
+}
+
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests {
+    use super::*;
+    use crate::simd::MAX_LANES;
+    use crate::simd::tests::on_every_simd;
+
+    const UNIT: f64 = 1.0 / (1 << 24) as f64;
+
+    fn at<S: Simd>(s: S, function: fn(S, S::Vector) -> S::Vector, x: f32) -> f32 {
+        let mut lanes = [0.0; MAX_LANES];
+        s.store(&mut lanes, 0, function(s, s.splat(x)));
+        lanes[S::LANES - 1]
+    }
+
+    /// Some 20,000 floats in each power of two from 2^-8, and fewer below, with both signs.
+    fn samples(largest: f32) -> impl Iterator<Item = f32> {
+        let (tiny, small) = (1e-30_f32.to_bits(), (1.0_f32 / 256.0).to_bits());
+        let bits = (tiny..small).step_by(100_003).chain((small..largest.to_bits()).step_by(419));
+        bits.map(f32::from_bits).flat_map(|x| [x, -x])
+    }
+
+    #[test]
+    fn exp_keeps_its_bound() {
+        fn test<S: Simd>(s: S) {
+            for x in samples(88.0).filter(|&x| x >= EXP_CUTOFF) {
+                let error = (f64::from(at(s, exp, x)) / f64::from(x).exp() - 1.0).abs();
+                assert!(error < (4.0 + 1.25 * f64::from(x.abs())) * UNIT, "{x}: {}", error / UNIT);
+            }
+            assert_eq!(at(s, exp, 0.0), 1.0);
+            for x in [EXP_CUTOFF.next_down(), -88.0, -1e6, f32::MIN, f32::NEG_INFINITY] {
+                assert_eq!(at(s, exp, x).to_bits(), 0);
+            }
+            assert!(at(s, exp, f32::NAN).is_nan() && at(s, exp, f32::from_bits(!0)).is_nan());
+        }
+        on_every_simd!(test);
+    }
+
+    #[test]
+    fn tanh_keeps_its_bound() {
+        fn test<S: Simd>(s: S) {
+            for x in samples(20.0) {
+                let got = at(s, tanh, x);
+                let error = (f64::from(got) / f64::from(x).tanh() - 1.0).abs();
+                assert!(error < 6.0 * UNIT && got.abs() <= 1.0, "{x}: {}", error / UNIT);
+            }
+            assert_eq!(at(s, tanh, 0.0), 0.0);
+            for x in [10.0, 60.0, f32::MAX, f32::INFINITY] {
+                assert_eq!((at(s, tanh, x), at(s, tanh, -x)), (1.0, -1.0));
+            }
+            assert!(at(s, tanh, f32::NAN).is_nan());
+        }
+        on_every_simd!(test);
+    }
 }

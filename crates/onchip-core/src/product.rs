@@ -1,4 +1,7 @@
 //! The register-tiled matrix products in which the kernels spend their time.
+//!
+//! Each element is one chain of multiply-adds in order of depth, wherever it lies. It is summed on its
+//! own before it meets the output, so long sums grow in two levels.
 #![allow(unsafe_code)]
 
 use crate::lookahead::{Lookahead, Run, STEP_BYTES};
@@ -14,15 +17,13 @@ pub(crate) struct Extent {
     pub depth: usize,
 }
 
-/// What becomes of a product. It is summed on its own first, so long sums grow in two levels.
+/// What becomes of a product.
 #[derive(Clone, Copy)]
-pub(crate) enum Then<'a> {
+pub(crate) enum Then {
     /// It is multiplied by this and replaces the output.
     Store(f32),
     /// It is added to the output.
     Add,
-    /// It is added to the output, whose rows are first multiplied by these.
-    AddToScaled(&'a [f32]),
 }
 
 /// About how many blocks a product is computed in. Each advances the lookahead once.
@@ -30,94 +31,97 @@ pub(crate) fn blocks<S: Simd>(rows: usize, columns: usize) -> usize {
     rows.div_ceil(6) * columns.div_ceil(S::PANEL * S::LANES)
 }
 
-/// `a * b`. Each element is one chain of multiply-adds in order of depth, wherever it lies.
+/// `a * b`.
 pub(crate) fn multiply<S: Simd>(
     s: S,
     extent: Extent,
-    (a, b): (Rows<'_, f32>, Rows<'_, f32>),
+    factors: (Rows<'_, f32>, Rows<'_, f32>),
     out: &mut Tile<'_>,
-    then: Then<'_>,
+    then: Then,
     ahead: &mut Lookahead,
 ) {
-    product::<S, f32, PLAIN>(s, extent, (a, b), out, then, ahead);
+    Product::<f32, PLAIN>::run(s, extent, factors, out, (then, None), ahead);
 }
 
-/// `transpose(a) * b`.
-pub(crate) fn multiply_transposed<S: Simd>(
+/// Adds `transpose(a) * b` to `out`, whose rows are first multiplied by `scales` if there are any.
+pub(crate) fn add_transposed<S: Simd>(
     s: S,
     extent: Extent,
-    (a, b): (Rows<'_, f32>, Rows<'_, f32>),
+    factors: (Rows<'_, f32>, Rows<'_, f32>),
     out: &mut Tile<'_>,
-    then: Then<'_>,
+    scales: Option<&[f32]>,
     ahead: &mut Lookahead,
 ) {
-    product::<S, f32, TRANSPOSED>(s, extent, (a, b), out, then, ahead);
+    Product::<f32, TRANSPOSED>::run(s, extent, factors, out, (Then::Add, scales), ahead);
 }
 
-/// `transpose(a) * b` for a result of few rows, and a `b` that comes from main memory.
-pub(crate) fn multiply_streamed<S: Simd, E: Element>(
+/// [`add_transposed`] for few rows, and a `b` that comes from main memory: the lookahead's values.
+pub(crate) fn add_streamed<S: Simd, E: Element>(
     s: S,
     extent: Extent,
-    (a, b): (Rows<'_, f32>, Rows<'_, E>),
+    factors: (Rows<'_, f32>, Rows<'_, E>),
     out: &mut Tile<'_>,
-    then: Then<'_>,
+    scales: Option<&[f32]>,
     ahead: &mut Lookahead,
 ) {
-    product::<S, E, STREAMED>(s, extent, (a, b), out, then, ahead);
+    Product::<E, STREAMED>::run(s, extent, factors, out, (Then::Add, scales), ahead);
 }
 
+// The kinds of product. They are tested in `const` blocks, so that no unused block is ever compiled.
 const PLAIN: u8 = 0;
 const TRANSPOSED: u8 = 1;
 const STREAMED: u8 = 2;
 
-/// A product whose bounds have been checked.
+/// A product whose bounds have been checked. Each matrix is its first element and its pitch.
 #[derive(Clone, Copy)]
 struct Product<'a, E, const KIND: u8> {
     extent: Extent,
     a: (*const f32, isize),
     b: (*const E, isize),
-
     out: (*mut f32, usize),
-    then: Then<'a>,
+    then: Then,
+    scales: Option<&'a [f32]>,
 }
 
-#[inline(never)]
-fn product<S: Simd, E: Element, const KIND: u8>(
-    s: S,
-    extent: Extent,
-    (a, b): (Rows<'_, f32>, Rows<'_, E>),
-    out: &mut Tile<'_>,
-    then: Then<'_>,
-    ahead: &mut Lookahead,
-) {
-    let Extent { rows, depth, .. } = extent;
-    let columns = extent.columns.next_multiple_of(S::LANES);
-    assert!(columns <= out.pitch && rows * out.pitch <= out.data.len());
-    let product = Product::<E, KIND> {
-        extent,
-        a: if KIND != PLAIN { a.checked(depth, rows) } else { a.checked(rows, depth) },
-        b: b.checked(depth, columns),
-
-        out: (out.data.as_mut_ptr(), out.pitch),
-        then,
-    };
-    let mut column = 0;
-    while column < columns {
-        // SAFETY: each panel is no wider than what is left of the columns checked above.
-        column += unsafe {
-            match (columns - column) / S::LANES {
-                // With few rows there are registers for a wider panel, and it takes one to stay busy.
-                4.. if S::PANEL == 4 || (KIND == STREAMED && rows <= 2) => {
-                    product.panel::<S, 4>(s, column, ahead)
-                }
-                2.. => product.panel::<S, 2>(s, column, ahead),
-                _ => product.panel::<S, 1>(s, column, ahead),
-            }
+impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
+    #[inline(never)]
+    fn run<S: Simd>(
+        s: S,
+        extent: Extent,
+        (a, b): (Rows<'_, f32>, Rows<'_, E>),
+        out: &mut Tile<'_>,
+        (then, scales): (Then, Option<&'a [f32]>),
+        ahead: &mut Lookahead,
+    ) {
+        let Extent { rows, depth, .. } = extent;
+        let columns = extent.columns.next_multiple_of(S::LANES);
+        assert!(columns <= out.pitch && rows * out.pitch <= out.data.len());
+        let product = Self {
+            extent,
+            a: if KIND == PLAIN { a.checked(rows, depth) } else { a.checked(depth, rows) },
+            b: b.checked(depth, columns),
+            out: (out.data.as_mut_ptr(), out.pitch),
+            then,
+            scales,
         };
+        let mut column = 0;
+        while column < columns {
+            let vectors = (columns - column) / S::LANES;
+            // Two rows leave registers for a wider panel, and it takes one to keep the multipliers busy.
+            let widest = vectors >= 4 && (S::PANEL == 4 || rows <= 2);
+            // SAFETY: each panel is no wider than what is left of the columns checked above.
+            column += unsafe {
+                if const { S::PANEL == 4 || KIND == STREAMED } && widest {
+                    product.panel::<S, 4>(s, column, ahead)
+                } else if vectors >= 2 {
+                    product.panel::<S, 2>(s, column, ahead)
+                } else {
+                    product.panel::<S, 1>(s, column, ahead)
+                }
+            };
+        }
     }
-}
 
-impl<E: Element, const KIND: u8> Product<'_, E, KIND> {
     /// Computes `N` vectors of every row, so that this part of `b` stays in L1. Returns their width.
     ///
     /// # Safety
@@ -132,30 +136,29 @@ impl<E: Element, const KIND: u8> Product<'_, E, KIND> {
         s.enter(
             #[inline(always)]
             || {
-                let (this, mut row, mut run) = (*self, 0, Run::EMPTY);
+                let (this, mut row) = (*self, 0);
                 while row < this.extent.rows {
-                    // Later rows read the same values again, from the cache.
-                    match KIND {
-                        STREAMED if row == 0 => run = ahead.values,
-                        STREAMED => run = Run::EMPTY,
-                        _ => ahead.advance(s),
+                    // Only the first block streams; the others find the same values in the cache.
+                    let streams = KIND == STREAMED && row == 0;
+                    let mut run = if streams { ahead.values } else { Run::EMPTY };
+                    if const { KIND != STREAMED } {
+                        ahead.advance(s);
                     }
-                    let is_first = row == 0;
+                    let (left, corner) = (this.extent.rows - row, (row, column));
                     // SAFETY: each block is no taller than what is left of the rows.
                     row += unsafe {
                         // Two blocks of 4 keep the multipliers busy, where one of 2 would not.
-                        match this.extent.rows - row {
-                            6 | 7 | 9.. if KIND != STREAMED => {
-                                this.block::<S, 6, N>(s, (row, column), &mut run)
-                            }
-                            4.. if N <= S::PANEL => {
-                                this.block::<S, 4, N>(s, (row, column), &mut run)
-                            }
-                            2.. => this.block::<S, 2, N>(s, (row, column), &mut run),
-                            _ => this.block::<S, 1, N>(s, (row, column), &mut run),
+                        if const { KIND != STREAMED } && left >= 6 && left != 8 {
+                            this.block::<S, 6, N>(s, corner, &mut run)
+                        } else if const { N <= S::PANEL } && left >= 4 {
+                            this.block::<S, 4, N>(s, corner, &mut run)
+                        } else if left >= 2 {
+                            this.block::<S, 2, N>(s, corner, &mut run)
+                        } else {
+                            this.block::<S, 1, N>(s, corner, &mut run)
                         }
                     };
-                    if KIND == STREAMED && is_first {
+                    if streams {
                         ahead.values = run;
                     }
                 }
@@ -176,20 +179,20 @@ impl<E: Element, const KIND: u8> Product<'_, E, KIND> {
         (row, column): (usize, usize),
         ahead: &mut Run,
     ) -> usize {
-        let (row_step, depth_step) = if KIND != PLAIN { (1, self.a.1) } else { (self.a.1, 1) };
+        let (row_step, depth_step) = if KIND == PLAIN { (self.a.1, 1) } else { (1, self.a.1) };
         let mut a = self.a.0.wrapping_offset(row as isize * row_step);
         let mut b = self.b.0.wrapping_add(column);
-        let mut sums = [[s.zero(); N]; M];
-        // SAFETY: the block's rows of `a`, columns of `b` and part of `out` were checked by `product`.
+        let (mut sums, mut depth) = ([[s.zero(); N]; M], self.extent.depth);
+        // SAFETY: the block's rows of `a`, columns of `b` and part of `out` were checked by `run`.
         unsafe {
             macro_rules! step {
                 () => {
                     let mut right = [s.zero(); N];
                     for n in 0..N {
-                        right[n] = read_vector(s, b.add(n * S::LANES));
+                        right[n] = read_vector(s, b.wrapping_add(n * S::LANES));
                     }
                     for m in 0..M {
-                        let left = s.splat(*a.offset(m as isize * row_step));
+                        let left = s.splat(a.wrapping_offset(m as isize * row_step).read());
                         for n in 0..N {
                             sums[m][n] = s.mul_add(left, right[n], sums[m][n]);
                         }
@@ -198,40 +201,44 @@ impl<E: Element, const KIND: u8> Product<'_, E, KIND> {
                 };
             }
             // Unrolling spreads the cost of keeping a pointer to each row, in the block that runs most.
-            let fours = if M == 6 && N == S::PANEL { self.extent.depth / 4 } else { 0 };
-            for _ in 0..fours {
-                step!();
-                step!();
-                step!();
-                step!();
+            if const { KIND == PLAIN && M == 6 && N == S::PANEL } {
+                for _ in 0..depth / 4 {
+                    step!();
+                    step!();
+                    step!();
+                    step!();
+                }
+                depth %= 4;
             }
-            for step in 4 * fours..self.extent.depth {
-                if KIND == STREAMED
-                    && (step * N * S::LANES * size_of::<E>()).is_multiple_of(STEP_BYTES)
-                {
+            for step in 0..depth {
+                let bytes_read = step * N * S::LANES * size_of::<E>();
+                if const { KIND == STREAMED } && bytes_read.is_multiple_of(STEP_BYTES) {
                     ahead.step(s);
                 }
                 step!();
             }
-            let out = self.out.0.add(row * self.out.1 + column);
+
             macro_rules! finish {
                 (|$m:pat_param, $sum:ident, $at:pat_param| $value:expr) => {
                     for m in 0..M {
                         for n in 0..N {
-                            let at = out.add(m * self.out.1 + n * S::LANES);
+                            let at = self
+                                .out
+                                .0
+                                .wrapping_add((row + m) * self.out.1 + column + n * S::LANES);
                             let ($m, $sum, $at) = (m, sums[m][n], at);
                             s.write_f32(at, $value);
                         }
                     }
                 };
             }
-            match self.then {
-                Then::Store(scale) => finish!(|_, sum, _| s.mul(sum, s.splat(scale))),
-                Then::Add => finish!(|_, sum, at| s.add(s.read_f32(at), sum)),
-                Then::AddToScaled(scales) => {
-                    let scales = &scales[row..row + M];
-                    finish!(|m, sum, at| s.mul_add(s.read_f32(at), s.splat(scales[m]), sum));
-                }
+            if const { KIND != PLAIN } {
+                let scales = self.scales.map_or(&[1.0; 6][..M], |scales| &scales[row..row + M]);
+                finish!(|m, sum, at| s.mul_add(s.read_f32(at), s.splat(scales[m]), sum));
+            } else if let Then::Store(scale) = self.then {
+                finish!(|_, sum, _| s.mul(sum, s.splat(scale)));
+            } else {
+                finish!(|_, sum, at| s.add(s.read_f32(at), sum));
             }
         }
         M

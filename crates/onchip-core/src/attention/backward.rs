@@ -7,7 +7,7 @@ use super::score_gradients::{Of, ScoreGradients};
 use super::sequence::{overlap, pieces};
 use super::{Block, Sequence, Tiling, Upstream};
 use crate::TensorMut;
-use crate::product::{Extent, Then, multiply, multiply_transposed};
+use crate::product::{Extent, Then, add_transposed, multiply};
 use crate::simd::Simd;
 use crate::tile::{Arena, Tile};
 
@@ -116,12 +116,12 @@ impl<'a> Workspace<'a> {
             multiply(s, per_key(head_dim), (gradients, q), d_k, Then::Add, ahead);
             let k = scores.scorer.k.copied(s, &sequence.k, &visit);
             let per_query = Extent { rows: strip.len, columns: head_dim, depth: keys };
-            multiply_transposed(
+            add_transposed(
                 s,
                 per_query,
                 (gradients, k),
                 &mut self.d_q.below(strip.offset),
-                Then::Add,
+                None,
                 ahead,
             );
         }

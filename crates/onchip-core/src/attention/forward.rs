@@ -7,7 +7,7 @@ use super::sequence::pieces;
 use super::{Block, Sequence, Tiling};
 use crate::lookahead::{Lookahead, Run};
 use crate::math::exp;
-use crate::product::{self, Extent, Then, multiply_streamed, multiply_transposed};
+use crate::product::{self, Extent, add_streamed, add_transposed};
 use crate::simd::{MAX_LANES, Simd};
 use crate::tile::{Arena, Tile};
 use crate::{Tensor, TensorMut};
@@ -107,20 +107,20 @@ impl<'a> Workspace<'a> {
 
         let extent =
             Extent { rows: strip.len, columns: sequence.value_dim(), depth: visit.keys.len() };
-        let (weights, then) = (self.scores.rows_from(0), Then::AddToScaled(self.state.decays));
+        let (weights, decays) = (self.scores.rows_from(0), Some(&*self.state.decays));
         let (out, ahead) = (&mut self.state.values.below(strip.offset), &mut self.scorer.ahead);
         if sequence.has_few_rows() {
-            with_rows!(self.v.in_place(s, &sequence.v, visit), |v| multiply_streamed(
+            with_rows!(self.v.in_place(s, &sequence.v, visit), |v| add_streamed(
                 s,
                 extent,
                 (weights, v),
                 out,
-                then,
+                decays,
                 ahead
             ));
         } else {
             let v = self.v.copied(s, &sequence.v, visit);
-            multiply_transposed(s, extent, (weights, v), out, then, ahead);
+            add_transposed(s, extent, (weights, v), out, decays, ahead);
         }
     }
 }

@@ -15,6 +15,8 @@ mod score_gradients;
 mod scores;
 mod sequence;
 mod terms;
+#[cfg(test)]
+mod tests;
 mod tiling;
 
 pub use backward::{Gradients, InOrder, Turns};

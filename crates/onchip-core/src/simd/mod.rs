@@ -119,3 +119,6 @@ macro_rules! leaves {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use leaves;
+
+#[cfg(test)]
+pub(crate) mod tests;
