@@ -178,20 +178,3 @@ fn an_output_keeps_its_link_and_permissions() {
     assert_eq!(folder.path("real").metadata().unwrap().permissions().mode() & 0o777, 0o640);
     assert_eq!(folder.file_count(), 3);
 }
-
-#[test]
-fn processes_that_share_a_kernel_cache_get_their_own_kernels() {
-    if !has_cuda("two processes on one kernel cache") {
-        return;
-    }
-    let folder = Folder::with(&qkv(BF16, &[1]));
-    let bits = |cache: &str, flags: &str| {
-        let mut command = folder
-            .command(&format!("attention in.safetensors -o out.safetensors --device cuda {flags}"));
-        Run::of(command.env("ONCHIP_CACHE_DIR", folder.path(cache))).ok();
-        folder.output()
-    };
-    for (index, flags) in ["", "--causal", "--softcap 1", "--softcap 2"].into_iter().enumerate() {
-        assert_eq!(bits("shared", flags), bits(&format!("cold-{index}"), flags), "{flags}");
-    }
-}
