@@ -15,8 +15,18 @@ pub enum ErrorKind {
     CannotFit,
     /// The search stopped at its limit. A placement may exist.
     NotFound,
-    /// The verifier rejected a placement.
+    /// The verifier rejected the solver's placement, which is a fault in the planner.
     Unsound,
+}
+
+/// The figures behind a failure to fit, in bytes or columns.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Shortage {
+    pub shortfall: u64,
+    pub capacity: u64,
+    pub lower_bound: u64,
+    pub best: u64,
+    pub peak: Vec<(String, u64)>,
 }
 
 /// An error, with a message that names the cause and the mend.
@@ -24,16 +34,29 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    shortfall: Option<u64>,
+    pub(crate) shortage: Option<Box<Shortage>>,
 }
 
 impl Error {
-    pub(crate) fn invalid(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Invalid, message: message.into(), shortfall: None }
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), shortage: None }
     }
 
-    pub(crate) fn cannot_fit(message: String, shortfall: u64) -> Self {
-        Self { kind: ErrorKind::CannotFit, message, shortfall: Some(shortfall) }
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn with_shortage(self, shortage: Shortage) -> Self {
+        Self { shortage: Some(Box::new(shortage)), ..self }
+    }
+
+    /// Says where the error is.
+    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn in_buffer(self, name: &str) -> Self {
+        self.within(format_args!("buffer {name:?}"))
     }
 
     /// What went wrong.
@@ -41,9 +64,15 @@ impl Error {
         self.kind
     }
 
-    /// How much more capacity the best placement found needs, in bytes or columns.
+    /// The bytes or columns that are lacking: the least that is proven for [`ErrorKind::CannotFit`], and what
+    /// the best placement found is over by for [`ErrorKind::NotFound`].
     pub fn shortfall(&self) -> Option<u64> {
-        self.shortfall
+        self.shortage.as_ref().map(|shortage| shortage.shortfall)
+    }
+
+    /// The buffers that are live when most memory is, largest first, with their sizes.
+    pub fn peak(&self) -> &[(String, u64)] {
+        self.shortage.as_ref().map_or(&[], |shortage| &shortage.peak)
     }
 }
 

@@ -16,22 +16,37 @@
 //! assert!(plan.constants(Language::Cuda).contains("K_STAGE_STRIDE = 32768"));
 //! # Ok::<(), onchip_plan::Error>(())
 //! ```
+//!
+//! Lifetimes can also be derived from a [`Program`]. An [`Arena`] serves callers that learn sizes as they go.
+//! The default feature `files` adds CSV, TOML and JSON; without it the crate has no dependency.
 #![forbid(unsafe_code)]
 
+mod arena;
 mod buffer;
 mod error;
+#[cfg(feature = "files")]
+mod input;
+mod limits;
+mod lower;
 mod occupancy;
 mod output;
 mod plan;
 mod planner;
+mod program;
+mod solve;
+mod spans;
 mod target;
 mod types;
+mod verify;
 
-pub use buffer::Buffer;
+pub use arena::{Arena, ArenaStats, Handle, Move};
+pub use buffer::{Buffer, Half, Space};
 pub use error::{Error, ErrorKind, Result};
+pub use limits::{MAX_BUFFERS, MAX_BYTES, MAX_INPUT_BYTES};
 pub use occupancy::{Limiter, Occupancy};
 pub use output::Language;
-pub use plan::{Placement, Plan};
+pub use plan::{Placement, Plan, Usage};
 pub use planner::Planner;
+pub use program::{Program, Step};
 pub use target::Target;
-pub use types::{Element, Swizzle, Tensor, Type};
+pub use types::{Access, Element, Layout, Swizzle, Tensor, Type};

@@ -63,6 +63,11 @@ impl Target {
         }
     }
 
+    /// No chip in particular: any amount of shared memory, and 512 columns of tensor memory.
+    pub fn unbounded() -> Self {
+        Self::custom("unbounded", u64::MAX).with_tensor_columns(512)
+    }
+
     /// The NVIDIA GPU with this compute capability, named like `sm_90`.
     ///
     /// A capability that the table lacks gets the 48 KiB that every GPU has. For a device in hand, set what
