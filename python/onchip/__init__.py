@@ -4,7 +4,7 @@ Functions take NumPy arrays, PyTorch tensors or any DLPack array, run where the 
 the same kind of array.
 """
 
-from . import _native
+from . import _native, plan
 from ._attention import attention
 from ._devices import DeviceInfo, device_options, devices, set_num_threads
 from ._errors import UnsupportedError
@@ -23,6 +23,7 @@ __all__ = [
     "devices",
     "last_report",
     "merge",
+    "plan",
     "set_num_threads",
     "warm",
 ]

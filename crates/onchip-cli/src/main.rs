@@ -7,6 +7,7 @@ mod check;
 mod common;
 mod devices;
 mod explain;
+mod plan;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,8 @@ struct Cli {
 enum Command {
     /// Run attention on the tensors of a safetensors file
     Attention(attention::Args),
+    /// Place buffers in shared memory and tensor memory
+    Plan(plan::Args),
     /// Measure speed beside the device's ceilings
     #[command(subcommand)]
     Bench(bench::Command),
@@ -46,6 +49,7 @@ enum Command {
 fn run(command: Command, printer: Printer) -> Result<Verdict> {
     match command {
         Command::Attention(args) => attention::run(&args, printer),
+        Command::Plan(args) => plan::run(&args, printer),
         Command::Bench(command) => bench::run(&command, printer),
         Command::Devices => devices::run(printer),
         Command::Check(args) => check::run(&args, printer),

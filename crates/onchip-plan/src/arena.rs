@@ -11,6 +11,13 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Handle(u64);
 
+impl Handle {
+    /// A number that no other handle in this process has.
+    pub fn id(self) -> u64 {
+        self.0
+    }
+}
+
 /// Bytes that the caller must copy after a compaction. The two ranges may overlap, as with `memmove`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

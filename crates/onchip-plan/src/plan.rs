@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::buffer::{Contents, Extent};
 use crate::solve::Part;
-use crate::{Buffer, Half, Occupancy, Space, Target};
+use crate::{Buffer, Half, Occupancy, Space, Target, Tensor};
 
 /// The smallest allocation of tensor memory.
 pub(crate) const MIN_COLUMNS: u64 = 32;
@@ -73,6 +73,14 @@ impl Placement {
         &self.holdings[0].spans
     }
 
+    /// The tensor that a shared-memory buffer holds, if it holds one.
+    pub fn tensor(&self) -> Option<&Tensor> {
+        match &self.buffer.contents {
+            Contents::Shared(ty) => ty.as_tensor(),
+            Contents::Tile { .. } => None,
+        }
+    }
+
     /// A few words on what it holds.
     pub(crate) fn description(&self) -> String {
         match &self.buffer.contents {
@@ -114,6 +122,7 @@ impl Usage {
 /// The columns of a CSV file that the planner has no use for, kept to be written back.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Notes {
+    pub is_csv: bool,
     pub columns: Vec<String>,
     pub rows: Vec<Vec<String>>,
 }

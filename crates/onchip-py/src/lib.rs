@@ -8,6 +8,7 @@ mod device;
 mod dlpack;
 mod error;
 mod merge;
+mod plan;
 mod raw;
 mod session;
 
@@ -21,6 +22,8 @@ mod _native {
     use crate::dlpack::{Array, read_dlpack};
     #[pymodule_export]
     use crate::merge::merge;
+    #[pymodule_export]
+    use crate::plan::{Arena, Plan, Tile, plan_target, plan_targets};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

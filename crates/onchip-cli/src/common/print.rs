@@ -16,6 +16,10 @@ impl Printer {
         Self { json }
     }
 
+    pub fn is_json(self) -> bool {
+        self.json
+    }
+
     /// Prints the whole result, or its last part, in the form that was asked for.
     pub fn result(self, text: impl Display, json: &Value) -> super::Result<()> {
         if self.json { write(format_args!("{json:#}")) } else { write(text) }

@@ -4,4 +4,5 @@ mod attention;
 mod bad_input;
 mod commands;
 mod kernels;
+mod plan;
 mod support;

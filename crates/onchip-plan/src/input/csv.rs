@@ -195,7 +195,7 @@ pub(super) fn parse(text: &str) -> Result<Planner> {
     let notes_of = |row: &StringRecord| {
         others.iter().map(|&at| as_written(row.get(at).unwrap_or_default()).to_owned()).collect()
     };
-    let mut notes = Notes { columns: notes_of(&header.cells), rows: Vec::new() };
+    let mut notes = Notes { is_csv: true, columns: notes_of(&header.cells), rows: Vec::new() };
     let (mut buffers, mut lines) = (Vec::new(), HashMap::new());
     for (line, row) in rows(text, header.delimiter).filter(|(line, _)| *line > header.line) {
         let is_comment = row[0].starts_with('#') && header.cell(&row, Column::Size).is_none();

@@ -93,6 +93,11 @@ impl Planner {
         csv::parse(&decode(bytes.as_ref())?)
     }
 
+    /// Whether it was read from CSV, so that [`Plan::to_csv`](crate::Plan::to_csv) gives the same table back.
+    pub fn is_from_csv(&self) -> bool {
+        self.notes.is_csv
+    }
+
     /// Reads a TOML description of format version 1.
     pub fn from_toml(bytes: impl AsRef<[u8]>) -> Result<Self> {
         let text = decode(bytes.as_ref())?;
@@ -109,7 +114,12 @@ impl Planner {
     /// Reads a JSON description, which has the same keys as a TOML one.
     pub fn from_json(bytes: impl AsRef<[u8]>) -> Result<Self> {
         let text = decode(bytes.as_ref())?;
-        let parsed = serde_json::from_str(&text).map_err(|error| Error::invalid(error.to_string()));
+        let mut reader = serde_json::Deserializer::from_str(&text);
+        let parsed = serde_path_to_error::deserialize(&mut reader)
+            .map_err(|error| Error::invalid(error.to_string()));
+        let parsed = parsed.and_then(|description| {
+            reader.end().map(|()| description).map_err(|error| Error::invalid(error.to_string()))
+        });
         Description::build(parsed, || serde_json::from_str::<Versioned>(&text).ok())
     }
 }

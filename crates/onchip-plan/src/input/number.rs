@@ -6,6 +6,18 @@ use serde::de::{self, Deserialize, Deserializer};
 
 use crate::{Error, Result};
 
+/// The number without a fraction such as `.0` or `,00`. In `1.000` and `1.024.000` the zeros are not one.
+fn without_zero_fraction(number: &str) -> &str {
+    let Some(at) = number.rfind(['.', ',']) else { return number };
+    let (integer, mark, fraction) = (&number[..at], &number[at..=at], &number[at + 1..]);
+    let could_be_thousands = fraction.len() == 3 && (integer.len() <= 3 || integer.contains(mark));
+    if fraction.bytes().all(|digit| digit == b'0') && !could_be_thousands {
+        integer
+    } else {
+        number
+    }
+}
+
 /// Reads a whole number, which may have separators between thousands or a fraction of zeros.
 ///
 /// `1,024` is read only if `comma_groups`, and `1.024` never: either could be a fraction.
@@ -23,17 +35,7 @@ pub(super) fn whole(text: &str, comma_groups: bool) -> Result<u64> {
     if bare.starts_with(['-', '−']) {
         return refuse("is negative: steps and sizes count from 0");
     }
-    let integer = match bare.rfind(['.', ',']).map(|at| (&bare[..at], &bare[at + 1..])) {
-        Some((integer, fraction))
-            if fraction.bytes().all(|digit| digit == b'0')
-                && (fraction.len() != 3
-                    || integer.len() > 3
-                        && !integer.contains(&bare[integer.len()..=integer.len()])) =>
-        {
-            integer
-        }
-        _ => &bare,
-    };
+    let integer = without_zero_fraction(&bare);
     let groups: Vec<&str> = integer.split(['.', ',']).collect();
     let is_digits =
         |group: &&str| !group.is_empty() && group.bytes().all(|digit| digit.is_ascii_digit());
@@ -76,7 +78,7 @@ pub(super) fn size(text: &str, comma_groups: bool) -> Result<u64> {
             )));
         }
     };
-    whole(digits.trim(), comma_groups)?
+    whole(text.trim()[..digits.len()].trim(), comma_groups)?
         .checked_mul(1 << shift)
         .ok_or_else(|| Error::invalid(format!("{text:?} is too large")))
 }

@@ -39,6 +39,8 @@ struct Packer<'a> {
     best: Option<Packing>,
     /// The lowest bound of all the ways to choose halves that have been ruled on.
     lower_bound: u64,
+    /// The work spent when the first placement within the capacity was found.
+    fitted_at: Option<u64>,
 }
 
 impl Checked<'_> {
@@ -86,6 +88,7 @@ impl Checked<'_> {
             effort,
             best: None,
             lower_bound: u64::MAX,
+            fitted_at: None,
         };
         if open.is_empty() {
             packer.solve(&halves, budget);
@@ -110,8 +113,12 @@ impl Checked<'_> {
             }
             None => members.iter().map(|&index| self.holdings(index)).collect(),
             Some(liveness) => {
+                let mut largest_first = members.to_vec();
+                largest_first.sort_by_key(|&index| !self.extents[index].size);
                 let mut spans = vec![Vec::new(); self.buffers.len()];
-                for (clique, moment) in cliques(&liveness.conflicts, members).into_iter().zip(0..) {
+                for (clique, moment) in
+                    cliques(&liveness.conflicts, &largest_first).into_iter().zip(0..)
+                {
                     clique.into_iter().for_each(|index| spans[index].push(moment..moment + 1));
                 }
                 spans.iter_mut().for_each(merge);
@@ -224,7 +231,9 @@ impl Packer<'_> {
         floor: u64,
         budget: &mut Budget,
     ) {
-        if self.best.as_ref().is_some_and(|best| floor >= best.height || budget.exhausted()) {
+        let tired = self.fitted_at.is_some_and(|then| budget.spent() - then > self.effort.shrink)
+            || budget.exhausted();
+        if self.best.as_ref().is_some_and(|best| floor >= best.height || tired) {
             self.lower_bound = self.lower_bound.min(floor);
             return;
         }
@@ -263,6 +272,9 @@ impl Packer<'_> {
             fullest.map_or((0, 0), |section| (loads[section], problem.times[section]));
         let solution = solve::solve(problem, self.capacity, self.effort, budget);
         self.lower_bound = self.lower_bound.min(solution.lower_bound);
+        if solution.height <= self.capacity {
+            self.fitted_at.get_or_insert(budget.spent());
+        }
         if self.best.as_ref().is_some_and(|best| best.height <= solution.height) {
             return;
         }

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
-use crate::buffer::Contents;
 use crate::{Error, Placement, Plan, Result, Space, Swizzle};
 
 /// A language to write constants in.
@@ -23,8 +22,12 @@ pub enum Language {
 impl Language {
     fn declare(self, name: &str, value: u64) -> String {
         match (self, u32::try_from(value).is_ok()) {
-            (Self::Cuda, true) => format!("constexpr unsigned {name} = {value};\n"),
-            (Self::Cuda, false) => format!("constexpr unsigned long long {name} = {value};\n"),
+            (Self::Cuda, true) => {
+                format!("[[maybe_unused]] constexpr unsigned {name} = {value};\n")
+            }
+            (Self::Cuda, false) => {
+                format!("[[maybe_unused]] constexpr unsigned long long {name} = {value};\n")
+            }
             (Self::Wgsl, true) => format!("const {name}: u32 = {value}u;\n"),
             (Self::Wgsl, false) => format!("const {name} = {value};\n"),
             (Self::Metal, true) => format!("constant constexpr uint {name} = {value};\n"),
@@ -68,9 +71,7 @@ fn values(placed: &Placement) -> Vec<(String, u64)> {
         ],
     };
     values.extend([("STAGES", placed.stages()), ("STAGE_STRIDE", placed.stage_stride())]);
-    if let Contents::Shared(ty) = &placed.buffer.contents
-        && let Some(tensor) = ty.as_tensor()
-    {
+    if let Some(tensor) = placed.tensor() {
         values.extend(tensor.row_bytes().map(|bytes| ("ROW_BYTES", bytes)));
         values.extend(tensor.panel_bytes().map(|bytes| ("PANEL_BYTES", bytes)));
         if tensor.swizzle != Swizzle::None {

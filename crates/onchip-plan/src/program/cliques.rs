@@ -36,6 +36,8 @@ impl Lister<'_> {
 }
 
 /// Sets of `members` that all conflict with each other. Every member and every conflict is in at least one.
+///
+/// If there are too many to list, those of the earliest members are among the ones that are.
 pub(crate) fn cliques(conflicts: &[Vec<bool>], members: &[usize]) -> Vec<Vec<usize>> {
     let mut lister = Lister { conflicts, found: Vec::new(), steps: 0 };
     lister.extend(&mut Vec::new(), members.to_vec(), Vec::new());

@@ -109,17 +109,16 @@ impl<'a> Names<'a> {
     }
 }
 
-/// Whether the write is in the same iteration as the read, of every loop that it is in.
+/// Whether a write that comes before a read ends the life of what the buffer held before.
 ///
-/// One in an earlier iteration carries its value across, and one in a finished loop may never have run.
+/// One in an earlier iteration carries its value across the loop, and one in a finished loop may never have run.
+/// Between roles it is enough that barriers hand the value over.
 fn in_scope(write: &Run, read: &Run) -> bool {
-    let side_by_side = write.role != read.role && write.role != MAIN && read.role != MAIN;
-    write.iterations.len() <= read.iterations.len()
-        && write
-            .iterations
-            .iter()
-            .zip(&read.iterations)
-            .all(|(w, r)| w.1 == r.1 && (side_by_side || w.0 == r.0))
+    let handed_over = write.role != read.role && write.role != MAIN && read.role != MAIN;
+    write
+        .iterations
+        .iter()
+        .all(|trip| read.iterations.contains(trip) || handed_over && trip.synchronised)
 }
 
 impl Uses<'_> {

@@ -155,7 +155,7 @@ impl Program {
 
     /// Adds a loop. A value that crosses its iterations is live throughout it.
     ///
-    /// Loops that barriers join are taken to run equally often, and at least once.
+    /// A loop that uses a barrier is taken to run at least once, and as often as the others that use it.
     #[must_use]
     pub fn repeat(mut self, mut body: Self) -> Self {
         self.aliases.append(&mut body.aliases);

@@ -14,12 +14,21 @@ pub(super) const MAIN: usize = 0;
 /// The event that all others follow.
 pub(super) const START: usize = 0;
 
+/// One trip round a loop.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Iteration {
+    /// The trip's first event, which tells it from all others.
+    start: usize,
+    /// Whether the loop uses a barrier, and so is taken to run at least once.
+    pub synchronised: bool,
+}
+
 /// One execution of a step.
 pub(super) struct Run<'a> {
     pub step: &'a Step,
     pub role: usize,
-    /// The loops around it, outermost first, each with its iteration.
-    pub iterations: Vec<(*const Op, usize)>,
+    /// Of the loops around it, outermost first.
+    pub iterations: Vec<Iteration>,
     pub start: usize,
     /// Another event than `start` if the step is asynchronous.
     pub end: usize,
@@ -50,7 +59,7 @@ struct Barrier {
 struct Unroller<'a> {
     trips: usize,
     roles: Vec<&'a str>,
-    iterations: Vec<(*const Op, usize)>,
+    iterations: Vec<Iteration>,
     runs: Vec<Run<'a>>,
     causes: Vec<Vec<usize>>,
     barriers: BTreeMap<&'a str, Barrier>,
@@ -122,8 +131,9 @@ impl<'a> Unroller<'a> {
                             "loops nest beyond the limit of {MAX_DEPTH}"
                         )));
                     }
-                    for iteration in 0..self.trips {
-                        self.iterations.push((op, iteration));
+                    let synchronised = !barrier_uses(body).is_empty();
+                    for _ in 0..self.trips {
+                        self.iterations.push(Iteration { start: self.causes.len(), synchronised });
                         last = self.unroll(body, role, last)?;
                         self.iterations.pop();
                     }
@@ -236,29 +246,34 @@ impl<'a> Trace<'a> {
     }
 }
 
+/// For each barrier, the depths in loops of its signals and of its waits.
+fn barrier_uses(ops: &[Op]) -> BTreeMap<&str, [Vec<usize>; 2]> {
+    let mut uses: BTreeMap<&str, [Vec<usize>; 2]> = BTreeMap::new();
+    let mut pending = vec![(ops, 0)];
+    while let Some((ops, depth)) = pending.pop() {
+        for op in ops {
+            match op {
+                Op::Step(Step { completion: None, .. }) | Op::WaitAll(_) => {}
+                Op::Step(Step { completion: Some(name), .. }) | Op::Signal(name) => {
+                    uses.entry(name).or_default()[0].push(depth)
+                }
+                Op::Wait(name) => uses.entry(name).or_default()[1].push(depth),
+                Op::Loop(body) => pending.push((body, depth + 1)),
+                Op::Roles(roles) => pending.extend(roles.iter().map(|(_, ops)| (&ops[..], depth))),
+            }
+        }
+    }
+    uses
+}
+
 /// Enough trips to show every way in which iterations can overlap.
 ///
 /// Each signal or wait outside its barrier's innermost loop can shift one role by an iteration against another.
 pub(super) fn trips_needed(ops: &[Op]) -> usize {
-    fn visit<'a>(ops: &'a [Op], depth: usize, depths: &mut BTreeMap<&'a str, Vec<usize>>) {
-        for op in ops.iter().filter(|_| depth <= MAX_DEPTH) {
-            match op {
-                Op::Step(Step { completion: None, .. }) | Op::WaitAll(_) => {}
-                Op::Step(Step { completion: Some(name), .. })
-                | Op::Signal(name)
-                | Op::Wait(name) => {
-                    depths.entry(name).or_default().push(depth);
-                }
-                Op::Loop(body) => visit(body, depth + 1, depths),
-                Op::Roles(roles) => roles.iter().for_each(|(_, ops)| visit(ops, depth, depths)),
-            }
-        }
-    }
-    let mut depths = BTreeMap::new();
-    visit(ops, 0, &mut depths);
-    let outside = |depths: &Vec<usize>| {
-        let deepest = depths.iter().max();
-        depths.iter().filter(|&depth| Some(depth) < deepest).count()
-    };
-    2 + usize::from(!depths.is_empty()) + depths.values().map(outside).sum::<usize>()
+    let uses = barrier_uses(ops);
+    let shifts = uses.values().filter_map(|sides| {
+        let deepest = sides.iter().flatten().max()?;
+        sides.iter().map(|depths| depths.iter().filter(|&depth| depth < deepest).count()).max()
+    });
+    2 + usize::from(!uses.is_empty()) + shifts.sum::<usize>()
 }

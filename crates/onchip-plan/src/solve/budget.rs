@@ -24,6 +24,10 @@ impl Budget {
         self.spent += work as u64;
     }
 
+    pub fn spent(&self) -> u64 {
+        self.spent
+    }
+
     pub fn exhausted(&mut self) -> bool {
         if self.spent >= self.next_look {
             self.next_look = self.spent + CLOCK_INTERVAL;

@@ -9,6 +9,8 @@ mod rng;
 mod search;
 mod shapes;
 mod skyline;
+#[cfg(test)]
+mod tests;
 mod windows;
 
 pub(crate) use budget::Budget;

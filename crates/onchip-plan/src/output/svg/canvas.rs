@@ -8,7 +8,7 @@ const STYLE: &str = "text{font-family:Inter,'Segoe UI','Helvetica Neue','DejaVu 
 .title{font-size:16px;font-weight:600;fill:#1d2430}.note{font-size:12.5px}\
 .name{font-size:12px;font-weight:600;fill:#1d2430}.small{font-size:10px;fill:#333c4a}.alarm{fill:#c2413b}\
 .end{text-anchor:end}.middle{text-anchor:middle}\
-.grid{stroke:#dfe3e9}.leader{stroke:#9aa3b0;stroke-width:.8}.stage{stroke:#fff;stroke-dasharray:4 3}\
+.grid{stroke:#dfe3e9}.leader{stroke:#9aa3b0;stroke-width:.8}.stage{stroke:#fff;stroke-width:1.5}\
 .limit{stroke:#c2413b;stroke-width:1.2;stroke-dasharray:6 4}\
 .box{stroke:#fff}.fine{stroke:#fff;stroke-width:.4}.guest{stroke:#1d2430;stroke-width:.8;stroke-dasharray:3 2}";
 

@@ -140,7 +140,10 @@ impl Panel<'_> {
                 for y in (1..placed.stages())
                     .map(|stage| self.y(placed.offset() + stage * placed.stage_stride()))
                 {
-                    canvas.line((x, y), (x + rect.width, y), "stage");
+                    // Notches, since a full line would run through the label.
+                    let notch = (rect.width / 8.0).min(28.0);
+                    canvas.line((x, y), (x + notch, y), "stage");
+                    canvas.line((x + rect.width - notch, y), (x + rect.width, y), "stage");
                 }
             }
             if widest.is_none_or(|widest| rect.width > widest.width) {
@@ -220,7 +223,10 @@ fn label(
     }
     let name = clipped(placed.name(), room.min(60));
     let (x, y) = (rect.x + rect.width / 2.0, rect.y + rect.height / 2.0 + 4.0);
-    let mut details = vec![format!("{}, {}", amount(placed), placed.description()), amount(placed)];
+    let stages =
+        if placed.stages() > 1 { format!(" in {} stages", placed.stages()) } else { String::new() };
+    let size = amount(placed) + &stages;
+    let mut details = vec![format!("{size}, {}", placed.description()), size, amount(placed)];
     details.retain(|text| {
         with_size
             && !text.ends_with("bytes")
