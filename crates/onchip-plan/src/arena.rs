@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::Shortage;
+use crate::sort::SortByRank;
 use crate::{Error, ErrorKind, Result};
 
 /// Names one allocation until it is freed, wherever compaction moves it. No two allocations get the same handle.
@@ -182,7 +183,7 @@ impl Arena {
     pub fn compact(&mut self) -> Vec<Move> {
         let mut order: Vec<_> =
             self.live.iter().filter(|(_, a)| a.size > 0).map(|(&handle, &a)| (handle, a)).collect();
-        order.sort_unstable_by_key(|(_, allocation)| allocation.offset);
+        order.sort_by_rank(|(_, allocation)| allocation.offset);
         self.holes.clear();
         self.holes_by_length.clear();
         let (mut moves, mut end) = (Vec::new(), 0u64);

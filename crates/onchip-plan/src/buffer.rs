@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::limits::{MAX_BYTES, MAX_PARTIAL_GAPS};
+use crate::sort::{SortByRank, pair};
 use crate::spans::{ALWAYS, Span, lcm};
 use crate::types::repeated;
 use crate::{Element, Error, Result, Type};
@@ -282,7 +283,7 @@ impl Buffer {
 
     pub(crate) fn sorted_gaps(&self) -> Vec<&Gap> {
         let mut gaps: Vec<&Gap> = self.gaps.iter().collect();
-        gaps.sort_by_key(|gap| (gap.steps.start, gap.steps.end));
+        gaps.sort_by_rank(|gap| pair(gap.steps.start, gap.steps.end));
         gaps
     }
 }

@@ -34,6 +34,7 @@ mod plan;
 mod planner;
 mod program;
 mod solve;
+mod sort;
 mod spans;
 mod target;
 mod types;

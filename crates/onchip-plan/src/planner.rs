@@ -8,6 +8,7 @@ use crate::lower::{Checked, Packing};
 use crate::output::grouped;
 use crate::plan::{MIN_COLUMNS, Notes};
 use crate::solve::{Budget, Effort};
+use crate::sort::SortByRank;
 use crate::verify::{self, Place};
 use crate::{
     Buffer, Element, Error, ErrorKind, Placement, Plan, Program, Result, Space, Target, Usage,
@@ -256,7 +257,7 @@ impl Planner {
             .iter()
             .map(|&i| (checked.buffers[i].name.clone(), checked.extents[i].size))
             .collect();
-        peak.sort_by_key(|&(_, size)| !size);
+        peak.sort_by_rank(|&(_, size)| !size);
         let mut named: Vec<_> = peak
             .iter()
             .take(NAMED_AT_PEAK)

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::sort::SortByRank;
+
 pub(crate) type Span = Range<u64>;
 
 /// The lifetime of a buffer that is live throughout.
@@ -10,7 +12,7 @@ pub(crate) const ALWAYS: Span = 0..u64::MAX;
 /// Sorts the spans, joins those that touch and drops the empty ones.
 pub(crate) fn merge(spans: &mut Vec<Span>) {
     spans.retain(|span| !span.is_empty());
-    spans.sort_unstable_by_key(|span| span.start);
+    spans.sort_by_rank(|span| span.start);
     spans.dedup_by(|next, kept| {
         let touches = next.start <= kept.end;
         if touches {

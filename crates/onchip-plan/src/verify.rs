@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::lower::Checked;
+use crate::sort::{SortByRank, pair};
 use crate::{Half, Space};
 
 /// Up to this many boxes, every pair is compared.
@@ -72,10 +73,10 @@ pub(crate) fn collision(checked: &Checked, places: &[Option<Place>]) -> Option<(
             && buffer.space() == Space::Shared
     };
     let (plain, others): (Vec<&Claim>, Vec<&Claim>) = claims.iter().partition(is_plain);
-    let pair = others
+    let found = others
         .iter()
         .find_map(|a| claims.iter().find(|b| collide(a, b)).map(|b| (a.buffer, b.buffer)));
-    pair.or_else(|| sweep(&plain))
+    found.or_else(|| sweep(&plain))
 }
 
 /// Replays the claims in time. Those that are live are disjoint, so a new one need only be held against the
@@ -84,7 +85,7 @@ fn sweep(claims: &[&Claim]) -> Option<(usize, usize)> {
     let ends = claims.iter().map(|claim| (claim.steps.end, false, claim));
     let mut events: Vec<_> =
         claims.iter().map(|claim| (claim.steps.start, true, claim)).chain(ends).collect();
-    events.sort_by_key(|&(step, starts, _)| (step, starts));
+    events.sort_by_rank(|&(step, starts, _)| pair(step, starts.into()));
     let mut live: BTreeMap<u64, &Claim> = BTreeMap::new();
     for (_, starts, claim) in events {
         if !starts {

@@ -171,14 +171,13 @@ impl Tile {
     }
 
     /// A hardware swizzle's span, or any other's bits, base and shift.
-    fn conflict_free_swizzle(
-        &self,
-        patterns: Vec<Pattern>,
-    ) -> PyResult<(u64, Option<(u8, u8, u8)>)> {
+    fn conflict_free_swizzle(&self, patterns: Vec<Pattern>) -> PyResult<Vec<u64>> {
         let accesses = patterns.into_iter().map(Pattern::access).collect::<PyResult<Vec<_>>>()?;
         Ok(match self.0.conflict_free_swizzle(&accesses).map_err(raise)? {
-            onchip_plan::Swizzle::Xor { bits, base, shift } => (0, Some((bits, base, shift))),
-            hardware => (hardware.span(), None),
+            onchip_plan::Swizzle::Xor { bits, base, shift } => {
+                [bits, base, shift].map(u64::from).into()
+            }
+            hardware => vec![hardware.span()],
         })
     }
 }

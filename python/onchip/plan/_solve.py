@@ -134,5 +134,5 @@ def bank_conflicts(buffer: Buffer, access: Access) -> int:
 def conflict_free_swizzle(buffer: Buffer, *accesses: Access) -> int | tuple[int, int, int]:
     """A value for `Buffer.swizzle` under which no access has a conflict. 0 is no swizzle."""
     tile = _native.Tile(encode([buffer]))
-    span, other = tile.conflict_free_swizzle([_pattern(access) for access in accesses])
-    return other or span
+    found = tile.conflict_free_swizzle([_pattern(access) for access in accesses])
+    return found[0] if len(found) == 1 else (found[0], found[1], found[2])

@@ -189,6 +189,22 @@ fn gap(text: &str) -> Option<(Range<u64>, Range<u64>)> {
     Some((range(steps.split_once(['-', '–'])?)?, range(kept.split_once(':')?)?))
 }
 
+/// Whether a row is a spreadsheet's sum of those above it.
+fn is_total(row: &Buffer, above: &[Buffer]) -> bool {
+    let size = |buffer: &Buffer| buffer.measure(1).map_or(0, |extent| extent.size);
+    let labels = ["total", "totals", "grand total", "sum"];
+    labels.iter().any(|label| row.name.trim_end_matches(':').eq_ignore_ascii_case(label))
+        && above.len() > 1
+        && size(row) == above.iter().map(size).sum::<u64>()
+        && row.live.as_ref().is_some_and(|live| {
+            above
+                .iter()
+                .filter_map(|other| other.live.as_ref())
+                .try_fold(0u64, |sum, other| sum.checked_add(other.end))
+                == Some(live.end)
+        })
+}
+
 pub(super) fn parse(text: &str) -> Result<Planner> {
     let header = Header::find(text)?;
     let others = header.others();
@@ -215,6 +231,11 @@ pub(super) fn parse(text: &str) -> Result<Planner> {
                 "the id {:?} is already on line {first}: rename one",
                 buffer.name
             ))));
+        }
+        if is_total(&buffer, &buffers) {
+            return Err(at_line(Error::invalid(
+                "this row adds up the others: delete it, or rename the buffer",
+            )));
         }
         buffers.push(buffer);
         notes.rows.extend((!others.is_empty()).then(|| notes_of(&row)));

@@ -102,6 +102,9 @@ impl Planner {
     pub fn from_toml(bytes: impl AsRef<[u8]>) -> Result<Self> {
         let text = decode(bytes.as_ref())?;
         check_size(text.len() as u64, MAX_TOML_BYTES)?;
+        if text.trim().is_empty() {
+            return Err(Error::invalid("the file is empty: describe a [[buffer]]"));
+        }
         let parsed = toml::from_str(&text).map_err(|error: toml::de::Error| {
             let line = error.span().map_or(1, |span| {
                 text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1

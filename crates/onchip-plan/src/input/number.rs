@@ -18,6 +18,13 @@ fn without_zero_fraction(number: &str) -> &str {
     }
 }
 
+/// The digits, decimal places and power of ten of a number such as `1.024E+03`.
+fn scientific(number: &str) -> Option<(u64, u32, u32)> {
+    let (mantissa, power) = number.split_once(['e', 'E'])?;
+    let (integer, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
+    Some((format!("{integer}{fraction}").parse().ok()?, fraction.len() as u32, power.parse().ok()?))
+}
+
 /// Reads a whole number, which may have separators between thousands or a fraction of zeros.
 ///
 /// `1,024` is read only if `comma_groups`, and `1.024` never: either could be a fraction.
@@ -35,6 +42,22 @@ pub(super) fn whole(text: &str, comma_groups: bool) -> Result<u64> {
     if bare.starts_with(['-', '−']) {
         return refuse("is negative: steps and sizes count from 0");
     }
+    if let Some((digits, decimals, power)) = scientific(&bare) {
+        return match power.checked_sub(decimals) {
+            // A spreadsheet shows 1048576 as 1.05E+06.
+            Some(1..) if decimals > 1 && digits > 0 => {
+                refuse("may have been rounded: write all of its digits")
+            }
+            Some(zeros) => 10u64
+                .checked_pow(zeros)
+                .and_then(|scale| digits.checked_mul(scale))
+                .map_or_else(|| refuse("is too large"), Ok),
+            None => match 10u64.checked_pow(decimals - power) {
+                Some(scale) if digits.is_multiple_of(scale) => Ok(digits / scale),
+                _ => refuse("is not a whole number"),
+            },
+        };
+    }
     let integer = without_zero_fraction(&bare);
     let groups: Vec<&str> = integer.split(['.', ',']).collect();
     let is_digits =
@@ -44,12 +67,7 @@ pub(super) fn whole(text: &str, comma_groups: bool) -> Result<u64> {
             && groups[1..].iter().all(|group| group.len() == 3)
             && !(integer.contains('.') && integer.contains(','));
     if !groups.iter().all(is_digits) || !is_grouped {
-        let rounded = bare.contains(['e', 'E']) && bare.replace(',', ".").parse::<f64>().is_ok();
-        return refuse(if rounded {
-            "may have been rounded: write all of its digits"
-        } else {
-            "is not a whole number"
-        });
+        return refuse("is not a whole number");
     }
     if groups.len() == 2 && integer.len() == bare.len() && !(comma_groups && integer.contains(','))
     {
@@ -122,13 +140,26 @@ mod tests {
     #[test]
     fn reads_what_is_certain() {
         for text in [
-            "1024", " +1024 ", "1 024", "1,024", "1024.0", "1024,00", "1024.000", "1,024.00",
-            "1.024,0", "0x400", "1KiB", "1 kib",
+            "1024",
+            " +1024 ",
+            "1 024",
+            "1,024",
+            "1024.0",
+            "1024,00",
+            "1024.000",
+            "1,024.00",
+            "1.024,0",
+            "0x400",
+            "1.024E+03",
+            "1.02400e3",
+            "1KiB",
+            "1 kib",
         ] {
             assert_eq!(size(text, true), Ok(1024), "{text}");
         }
         assert_eq!(size("1.048.000", false), Ok(1_048_000));
         assert_eq!(size("1,000", true), Ok(1000));
+        assert_eq!(size("1e+05", true), Ok(100_000));
     }
 
     #[test]

@@ -113,7 +113,7 @@ impl BufferSpec {
         }
         let swizzle = match (&self.swizzle, &self.access) {
             (Some(SwizzleSpec::Word(word)), Some(accesses))
-                if word == "auto" && self.pad.is_none() =>
+                if word.eq_ignore_ascii_case("auto") && self.pad.is_none() =>
             {
                 tensor.conflict_free_swizzle(
                     &accesses.iter().map(|text| text.parse()).collect::<Result<Vec<Access>>>()?,

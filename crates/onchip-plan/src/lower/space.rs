@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use super::Checked;
 use crate::program::cliques;
 use crate::solve::{self, Block, Budget, Effort, Part, Problem};
+use crate::sort::SortByRank;
 use crate::spans::{Span, lcm, merge};
 use crate::{Half, Space};
 
@@ -68,8 +69,8 @@ impl Checked<'_> {
         }
 
         let groups = members.iter().filter_map(|&index| self.half_groups[index]);
-        let mut halves: Halves =
-            groups.clone().filter_map(|group| Some((group.leader, group.fixed?))).collect();
+        let mut halves = Halves::new();
+        halves.extend(groups.filter_map(|group| Some((group.leader, group.fixed?))));
         let mut widths: BTreeMap<usize, u64> = BTreeMap::new();
         for &index in &members {
             if let Some(group) = self.half_groups[index].filter(|group| group.fixed.is_none()) {
@@ -77,7 +78,7 @@ impl Checked<'_> {
             }
         }
         let mut open: Vec<usize> = widths.keys().copied().collect();
-        open.sort_by_key(|leader| !widths[leader]);
+        open.sort_by_rank(|leader| !widths[leader]);
 
         let families = families.into_values().collect();
         let mut packer = Packer {
@@ -114,7 +115,7 @@ impl Checked<'_> {
             None => members.iter().map(|&index| self.holdings(index)).collect(),
             Some(liveness) => {
                 let mut largest_first = members.to_vec();
-                largest_first.sort_by_key(|&index| !self.extents[index].size);
+                largest_first.sort_by_rank(|&index| !self.extents[index].size);
                 let mut spans = vec![Vec::new(); self.buffers.len()];
                 for (clique, moment) in
                     cliques(&liveness.conflicts, &largest_first).into_iter().zip(0..)
@@ -255,7 +256,8 @@ impl Packer<'_> {
                 problem.loads().into_iter().map(|load| u128::from(load).pow(2)).sum();
             options.push((problem.lower_bound().max(floor), unevenness, half));
         }
-        options.sort_by_key(|&(bound, unevenness, _)| (bound, unevenness));
+        options.sort_by_rank(|&(_, unevenness, _)| unevenness);
+        options.sort_by_rank(|&(bound, ..)| bound);
         for (bound, _, half) in options {
             halves.insert(group, half);
             self.choose_halves(halves, rest, bound, budget);

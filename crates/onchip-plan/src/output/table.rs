@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{grouped, lifetime, printable};
+use crate::sort::{SortByRank, pair};
 use crate::{Placement, Plan};
 
 const HEADINGS: [&str; 5] = ["offset", "size", "buffer", "live", "holds"];
@@ -50,8 +51,8 @@ impl fmt::Display for Plan {
         for (space, usage) in self.usages() {
             writeln!(f, "{space}: {}", self.headline(space, usage))?;
             let mut placements: Vec<&Placement> = self.placements_in(space).collect();
-            placements.sort_by_key(|placed| {
-                (placed.offset(), placed.live().first().map(|span| span.start))
+            placements.sort_by_rank(|placed| {
+                pair(placed.offset(), placed.live().first().map_or(0, |span| span.start))
             });
             let rows: Vec<_> = [HEADINGS.map(String::from)]
                 .into_iter()

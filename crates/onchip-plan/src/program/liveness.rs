@@ -1,9 +1,10 @@
 //! From a program to the pairs of buffers that may be needed at the same time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Program;
 use super::trace::{MAIN, Run, START, Trace, trips_needed};
+use crate::sort::{SortByRank, pair};
 use crate::spans::{ALWAYS, Span, merge};
 use crate::{Buffer, Error, Result};
 
@@ -30,7 +31,7 @@ struct Uses<'a> {
 type Stretch = (usize, usize);
 
 /// What each name in a program stands for: buffers, and whether it is all of exactly one.
-struct Names<'a>(BTreeMap<&'a str, (Vec<usize>, bool)>);
+struct Names<'a>(HashMap<&'a str, (Vec<usize>, bool)>);
 
 impl<'a> Names<'a> {
     fn new(program: &'a Program, buffers: &'a [Buffer]) -> Result<Self> {
@@ -123,10 +124,10 @@ fn in_scope(write: &Run, read: &Run) -> bool {
 
 impl Uses<'_> {
     fn stretches(&self, trace: &Trace) -> Vec<Stretch> {
-        let mut stretches: BTreeSet<Stretch> =
+        let mut stretches: Vec<Stretch> =
             self.writes.iter().map(|(run, _)| (run.start, run.end)).collect();
         for read in &self.reads {
-            stretches.insert((read.start, read.end));
+            stretches.push((read.start, read.end));
             let is_done = |write: &Run| trace.precedes(write.end, read.start);
             let mut whole =
                 self.writes.iter().rev().filter(|(_, whole)| *whole).map(|(run, _)| run);
@@ -140,15 +141,17 @@ impl Uses<'_> {
                     && !trace.precedes(read.end, write.start)
                     && roles.insert(write.role)
                 {
-                    stretches.insert((write.start, read.end));
+                    stretches.push((write.start, read.end));
                 }
             }
             // What nothing has written was there from the start.
             if !self.writes.iter().any(|(write, _)| trace.precedes(write.start, read.start)) {
-                stretches.insert((START, read.end));
+                stretches.push((START, read.end));
             }
         }
-        stretches.into_iter().collect()
+        stretches.sort_by_rank(|&(from, to)| pair(from as u64, to as u64));
+        stretches.dedup();
+        stretches
     }
 }
 

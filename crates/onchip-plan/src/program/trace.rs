@@ -120,7 +120,7 @@ impl<'a> Unroller<'a> {
                 Op::WaitAll(name) => {
                     let barrier = self.barrier(name);
                     let signals = &barrier.signals[acting_for(role)];
-                    let started: BTreeSet<usize> = signals.iter().flatten().copied().collect();
+                    let started: Vec<usize> = signals.iter().flatten().copied().collect();
                     barrier.awaited[acting_for(role)]
                         .fill(signals.iter().map(Vec::len).max().unwrap_or(0));
                     self.causes[last].extend(started);

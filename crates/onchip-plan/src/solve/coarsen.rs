@@ -4,10 +4,11 @@
 //! changes any section's load. A placement of the coarse problem is one of the original, but not the other way
 //! round, so failing on it proves nothing.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use super::problem::{Block, Problem};
 use super::rng::Rng;
+use crate::sort::SortByRank;
 use crate::spans::Span;
 
 struct Lump {
@@ -71,7 +72,7 @@ impl Coarse {
 
 fn stack(lumps: Vec<Lump>, eagerness: f64, rng: &mut Rng) -> Vec<Lump> {
     let mut stacks: Vec<Lump> = Vec::new();
-    let mut open = BTreeMap::new();
+    let mut open = HashMap::new();
     for lump in lumps {
         let key = (lump.span.start, lump.span.end, lump.alignment);
         match open.get(&key).map(|&at| -> &mut Lump { &mut stacks[at] }) {
@@ -92,9 +93,9 @@ fn stack(lumps: Vec<Lump>, eagerness: f64, rng: &mut Rng) -> Vec<Lump> {
 }
 
 fn chain(mut lumps: Vec<Lump>, eagerness: f64, rng: &mut Rng) -> Vec<Lump> {
-    lumps.sort_by_key(|lump| lump.span.start);
+    lumps.sort_by_rank(|lump| lump.span.start);
     let mut chains: Vec<Lump> = Vec::new();
-    let mut open: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    let mut open: HashMap<_, Vec<usize>> = HashMap::new();
     for lump in lumps {
         let key = |time: u64| (time, lump.size, lump.alignment);
         let earlier = open

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::budget::Budget;
 use super::problem::{Block, Problem};
+use crate::sort::SortByRank;
 
 /// The blocks placed so far, indexed by time.
 pub(super) struct Occupied<'a> {
@@ -24,7 +25,7 @@ impl<'a> Occupied<'a> {
         for (index, block) in problem.blocks.iter().enumerate() {
             starts.extend(block.spans().enumerate().map(|(nth, span)| (span.start, index, nth)));
         }
-        starts.sort_unstable();
+        starts.sort_by_rank(|&(start, ..)| start);
         let mut slots_of: Vec<_> =
             problem.blocks.iter().map(|block| vec![0; block.spans().count()]).collect();
         for (slot, &(_, index, nth)) in starts.iter().enumerate() {
@@ -99,7 +100,7 @@ pub(super) fn first_fit(
 ) -> Option<Vec<u64>> {
     let mut order: Vec<usize> =
         (0..problem.blocks.len()).filter(|&i| problem.blocks[i].fixed.is_none()).collect();
-    order.sort_by_cached_key(|&index| !rank(&problem.blocks[index]));
+    order.sort_by_rank(|&index| !rank(&problem.blocks[index]));
     let mut offsets: Vec<u64> =
         problem.blocks.iter().map(|block| block.fixed.unwrap_or(0)).collect();
     let mut occupied = Occupied::new(problem);

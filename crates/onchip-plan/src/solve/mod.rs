@@ -18,6 +18,8 @@ pub(crate) use problem::{Block, Part, Problem};
 use rng::Rng;
 use search::Model;
 
+use crate::sort::pair;
+
 /// The work that one greedy pass may take. First fit is quadratic when most blocks are live at once.
 const GREEDY_WORK: u64 = 250_000_000;
 /// Beyond this many blocks, one descent of the search is too slow to restart often.
@@ -57,10 +59,6 @@ struct Island {
 }
 
 type Rank = fn(&Block) -> u128;
-
-const fn pair(first: u64, second: u64) -> u128 {
-    (first as u128) << 64 | second as u128
-}
 
 const BY_LENGTH: Rank = |block| pair(block.hull().len() as u64, block.size);
 const BY_AREA: Rank = |block| block.hull().len() as u128 * u128::from(block.size);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::sort::{SortByRank, pair};
 use crate::spans::{Span, gcd, merge};
 
 /// Addresses `low..high` of a block, held over these spans of time.
@@ -59,7 +60,7 @@ impl Problem {
         let spans = blocks.iter().flat_map(Block::spans);
         let mut events: Vec<(u64, bool)> =
             spans.flat_map(|span| [(span.start, true), (span.end, false)]).collect();
-        events.sort_unstable();
+        events.sort_by_rank(|&(time, starts)| pair(time, starts.into()));
         let times: Vec<u64> = events
             .windows(2)
             .filter(|pair| pair[0].1 && !pair[1].1)
@@ -107,7 +108,7 @@ impl Problem {
     pub fn split(&self) -> Vec<(Vec<usize>, Self)> {
         let hulls: Vec<_> = self.blocks.iter().map(Block::hull).collect();
         let mut order: Vec<usize> = (0..hulls.len()).collect();
-        order.sort_by_key(|&index| hulls[index].start);
+        order.sort_by_rank(|&index| hulls[index].start as u64);
         let mut groups: Vec<Vec<usize>> = Vec::new();
         let mut reach = 0;
         for index in order {
@@ -162,7 +163,8 @@ impl Problem {
     pub fn grains(&self) -> Vec<u64> {
         let ragged = self.blocks.iter().filter(|block| !block.size.is_multiple_of(block.alignment));
         let mut grains: Vec<u64> = ragged.map(|block| block.alignment).collect();
-        grains.sort_unstable_by(|a, b| b.cmp(a));
+        grains.sort_unstable();
+        grains.reverse();
         grains.dedup();
         grains.truncate(6);
         grains

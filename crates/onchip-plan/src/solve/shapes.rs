@@ -5,6 +5,7 @@
 use super::Answer;
 use super::budget::Budget;
 use super::problem::{Part, Problem};
+use crate::sort::SortByRank;
 use crate::spans::{lcm, meet};
 
 /// Beyond this many parts, listing their pairs costs too much.
@@ -88,7 +89,7 @@ pub(super) fn search(problem: &Problem, capacity: u64, budget: &mut Budget) -> A
     if parts.len() > MAX_PARTS {
         return Answer::Stopped;
     }
-    parts.sort_by_key(|&(block, _)| {
+    parts.sort_by_rank(|&(block, _)| {
         !(problem.blocks[block].hull().len() as u128 * u128::from(problem.blocks[block].size))
     });
     let all_pairs =

@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::budget::Budget;
 use super::first_fit::Occupied;
 use super::problem::{Block, Problem};
+use crate::sort::SortByRank;
 
 #[derive(Clone)]
 struct Node {
@@ -74,7 +75,10 @@ fn find(
         *found = (root.rank, first + middle);
     }
     let mut sides = [(&nodes[..middle], first), (&nodes[middle + 1..], first + middle + 1)];
-    sides.sort_by_key(|(side, _)| !side.get(side.len() / 2).map_or(0, |child| child.best));
+    let best = |side: &[Node]| side.get(side.len() / 2).map_or(0, |child| child.best);
+    if best(sides[0].0) < best(sides[1].0) {
+        sides.reverse();
+    }
     for (side, first) in sides {
         find(side, first, valley, found, budget);
     }
@@ -137,7 +141,7 @@ pub(super) fn skyline(
     let blocks = &problem.blocks;
     let mut order: Vec<usize> =
         (0..blocks.len()).filter(|&index| blocks[index].fixed.is_none()).collect();
-    order.sort_by_cached_key(|&index| rank(&blocks[index]));
+    order.sort_by_rank(|&index| rank(&blocks[index]));
     let node = |(block, rank): (&usize, usize)| Node {
         block: *block,
         hull: blocks[*block].hull(),

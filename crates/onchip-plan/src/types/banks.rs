@@ -1,9 +1,9 @@
 //! Bank conflicts of a warp's access to a tensor.
 
-use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use super::{Swizzle, Tensor};
+use crate::sort::SortByRank;
 use crate::{Error, Result};
 
 const LANES: u64 = 32;
@@ -103,11 +103,13 @@ impl Tensor {
         }
         let mut conflicts = 0;
         for group in lanes.chunks((LANES / bits.div_ceil(WORD_BITS)) as usize) {
-            let mut words = BTreeSet::new();
+            let mut words = Vec::new();
             for lane in group {
                 let start = self.vector_start(lane, elements)?;
                 words.extend(start / WORD_BITS..(start + bits).div_ceil(WORD_BITS));
             }
+            words.sort_unstable();
+            words.dedup();
             let passes = (0..BANKS)
                 .map(|bank| words.iter().filter(|&word| word % BANKS == bank).count() as u64);
             conflicts += passes.max().unwrap_or(1) - 1;
@@ -153,7 +155,7 @@ impl Tensor {
             [Swizzle::None, Swizzle::B128, Swizzle::B64, Swizzle::B32].into_iter().chain(others);
         let mut sized: Vec<_> =
             candidates.filter_map(|s| Some((plain.clone().swizzle(s).size().ok()?, s))).collect();
-        sized.sort_by_key(|&(size, _)| size);
+        sized.sort_by_rank(|&(size, _)| size);
         let is_free = |swizzle: &Swizzle| {
             let swizzled = plain.clone().swizzle(*swizzle);
             accesses.iter().all(|access| swizzled.bank_conflicts(access) == Ok(0))

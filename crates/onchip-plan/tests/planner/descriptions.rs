@@ -99,6 +99,7 @@ fn a_custom_target_can_be_described() {
 #[test]
 fn mistakes_are_named() {
     let cases = [
+        ("\n", "empty"),
         ("version = 2\nnovelty = 1", "format version 2"),
         ("\n\ntraget = 'sm_90'", "line 3: unknown field `traget`"),
         ("[[buffer]]\nname = 'a'\nbytes = -1", "line 3: \"-1\" is negative"),

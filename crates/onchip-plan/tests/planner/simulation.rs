@@ -21,7 +21,7 @@ type Role = [Vec<Op>; 3];
 /// Role `r` alone signals barriers `r` and `r + 2`; its asynchronous steps signal the second.
 fn random_roles(random: &mut Random) -> [Role; 2] {
     let mut roles: [Role; 2] = Default::default();
-    for part in 0..3 {
+    for part in [0, 1, 2] {
         let mut last_written = random.below(BUFFERS as u64) as usize;
         for _ in 0..random.below(7) {
             let (role, other) = (random.below(2) as usize, random.below(2) as usize);

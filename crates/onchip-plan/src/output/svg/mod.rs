@@ -3,6 +3,7 @@
 mod canvas;
 
 use super::{grouped, lifetime};
+use crate::sort::SortByRank;
 use crate::spans::ALWAYS;
 use crate::{Half, Placement, Plan, Space, Usage};
 use canvas::{Canvas, Rect, WIDTH, clipped};
@@ -157,7 +158,7 @@ impl Panel<'_> {
         let all = self.plan.placements_in(space).zip(PALETTE.iter().cycle());
         let mut shown: Vec<_> =
             all.filter(|(p, _)| p.size() > 0 && (p.half().is_none() || p.half() == half)).collect();
-        shown.sort_by_key(|(placed, _)| placed.buffer.host.as_ref().map(|_| !placed.size()));
+        shown.sort_by_rank(|(placed, _)| placed.buffer.host.as_ref().map_or(0, |_| !placed.size()));
         let boxes: Vec<_> =
             shown.iter().map(|(placed, colour)| self.draw_buffer(canvas, placed, colour)).collect();
         let mut unnamed = Vec::new();
@@ -187,9 +188,7 @@ impl Panel<'_> {
     /// Lists buffers to the right of the panel, each as near to its own height as the others leave room for.
     fn name_in_margin(&self, canvas: &mut Canvas, mut unnamed: Vec<(Rect, &Placement, &str)>) {
         let middle = |rect: &Rect| rect.y + rect.height / 2.0;
-        unnamed.sort_by(|a, b| {
-            middle(&a.0).total_cmp(&middle(&b.0)).then(b.1.offset().cmp(&a.1.offset()))
-        });
+        unnamed.sort_by_rank(|(_, placed, _)| !(2 * placed.offset() + placed.size()));
         let pitch = (LINE_HEIGHT + 1.0).min(self.area.height / unnamed.len() as f64);
         let mut y = self.area.y + 4.0 - pitch;
         for (nth, (rect, placed, colour)) in unnamed.iter().enumerate() {

@@ -17,6 +17,7 @@ use std::ops::Range;
 use super::Answer;
 use super::budget::Budget;
 use super::rng::Rng;
+use crate::sort::SortByRank;
 use branch::{Guide, foundation};
 pub(super) use model::Model;
 use repair::Partial;
@@ -156,7 +157,6 @@ impl<'a> Search<'a> {
                 _ => tasks.push(Task { items: index..index + 1, sections: hull.clone(), depth }),
             }
         }
-        tasks[first..]
-            .sort_by_cached_key(|task| self.guide.worst_blame(task.sections.clone()).to_bits());
+        tasks[first..].sort_by_rank(|task| self.guide.worst_blame(task.sections.clone()).to_bits());
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::solve::problem::Problem;
+use crate::sort::{SortByRank, pair};
 use crate::spans::{meet, merge};
 
 /// Beyond this many pairs of blocks, or of a block and a section, the tables cost more than they give.
@@ -77,16 +78,15 @@ impl Model {
             .iter()
             .enumerate()
             .map(|(index, block)| {
-                let mut spans = block.spans().cloned().collect();
+                let mut spans: Vec<_> = block.spans().cloned().collect();
                 merge(&mut spans);
                 (spans, index)
             })
             .collect();
-        shapes.sort_by(|(a, i), (b, j)| {
-            let key = |index: usize| (problem.blocks[index].alignment, problem.blocks[index].size);
-            let pair = |span: &Range<u64>| (span.start, span.end);
-            a.iter().map(pair).cmp(b.iter().map(pair)).then(key(*i).cmp(&key(*j)))
+        shapes.sort_by_rank(|&(_, index)| {
+            pair(problem.blocks[index].alignment, problem.blocks[index].size)
         });
+        shapes.sort_by_rank(|(spans, _)| pair(spans[0].start, spans[spans.len() - 1].end));
 
         let mut items: Vec<Item> = Vec::with_capacity(shapes.len());
         let mut members = vec![Vec::new(); problem.sections];

@@ -8,6 +8,7 @@ use super::state::State;
 use crate::solve::Answer;
 use crate::solve::budget::Budget;
 use crate::solve::rng::Rng;
+use crate::sort::SortByRank;
 
 const DEAD_ENDS_PER_ROUND: u64 = 50;
 /// The most sections that are cleared on either side of the trouble.
@@ -68,7 +69,7 @@ impl Search<'_> {
 
         let mut order: Vec<(u64, usize)> =
             partial.offsets.iter().zip(0..).filter_map(|(o, i)| Some(((*o)?, i))).collect();
-        order.sort_unstable();
+        order.sort_by_rank(|&(offset, _)| offset);
         self.state.undo(self.root);
         for (offset, index) in order {
             let item = &model.items[index];
