@@ -76,7 +76,7 @@ fn describe(kernel: &Kernel, target: &Target, compile: bool) -> Result<(String, 
         kernel.label()
     );
     let counted = if compile { "" } else { ", not counting registers" };
-    let _ = writeln!(text, "{threads} threads a block. Occupancy{counted}: {occupancy:?}.");
+    let _ = writeln!(text, "{threads} threads a block. Occupancy{counted}: {occupancy}.");
     if let Some(usage) = usage {
         let _ = writeln!(
             text,

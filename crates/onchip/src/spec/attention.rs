@@ -35,6 +35,7 @@ pub struct AttentionSpec {
     pub(crate) block_scales: bool,
     /// There are lengths, pages, queries packed alone, or RoPE.
     pub(crate) cached: bool,
+    pub(crate) rope: bool,
     /// The queries of one KV head of one sequence, rounded up to 16, 32 or 64, if they are that few.
     pub(crate) decode_rows: Option<usize>,
     pub(crate) batch_invariant: bool,
@@ -62,6 +63,7 @@ impl AttentionSpec {
             kv_format: fp8_queries.then_some(KvFormat::Fp8),
             block_scales: false,
             cached: false,
+            rope: false,
             decode_rows: None,
             batch_invariant: false,
             head_dim,
@@ -103,6 +105,12 @@ impl AttentionSpec {
         }
     }
 
+    /// Whether the queries over a [`cache`](Self::cache) are turned by RoPE.
+    #[must_use]
+    pub fn rope(self, rope: bool) -> Self {
+        Self { rope, ..self }
+    }
+
     /// Each sequence has only `tokens` queries, and `group` query heads share a KV head.
     #[must_use]
     pub fn decode(self, tokens: usize, group: usize) -> Self {
@@ -135,6 +143,15 @@ impl AttentionSpec {
         backward,
         /// Whether the backward pass must give the same bits every time.
         deterministic,
+    }
+
+    /// Whether q, k and v are plain E4M3 tensors.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_fp8_prefill(&self) -> bool {
+        self.fp8_queries
+            && self.kv_format == Some(KvFormat::Fp8)
+            && !self.block_scales
+            && !self.cached
     }
 
     pub(crate) fn check(&self) -> Result<()> {

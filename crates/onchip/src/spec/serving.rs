@@ -8,7 +8,7 @@ use crate::tensor::KvFormat;
 ///
 /// What is in host memory has been checked; a table only if its lengths are there too. The rest must be
 /// made harmless: lengths are clamped, and a page number out of range touches no memory outside the cache.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Addressing {
     /// `[1, 1, batch, pages a sequence]`. With it, the cache's first two axes are pages and their slots, a
     /// power of two of them. Without, they are sequences and their keys.

@@ -3,9 +3,10 @@
 use onchip_plan::Target;
 
 use super::pass::{Pass, Request};
-use super::{hopper, mma};
+use super::{cache, hopper, mma};
 use crate::error::{Result, ensure, error};
 use crate::spec::{AttentionSpec, DeviceOptions};
+use crate::tensor::DType;
 
 const MAX_FORWARD_HEAD: usize = 576;
 const MAX_BACKWARD_HEAD: usize = 256;
@@ -29,9 +30,18 @@ const FAMILIES: [Family; 2] = [
         name: "mma",
         runs_on: |chip| chip >= (8, 0),
         needs: "sm_80 or later",
-        passes: mma::passes,
+        passes: mma_passes,
     },
 ];
+
+fn mma_passes(request: &Request<'_>) -> Result<Vec<Pass>> {
+    let spec = request.spec;
+    if cache::suits(spec) || spec.fp8_queries {
+        Ok(vec![cache::pass(request)?])
+    } else {
+        mma::passes(request)
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Choice {
@@ -46,7 +56,8 @@ impl Choice {
     pub fn name(&self, spec: &AttentionSpec) -> String {
         let passes: Vec<String> =
             self.passes.iter().map(|pass| format!("{} {}", pass.computes, pass.label)).collect();
-        format!("{} {} d{} ({})", self.family, spec.dtype, spec.head_dim, passes.join("; "))
+        let dtype = if spec.fp8_queries { DType::F8E4M3 } else { spec.dtype };
+        format!("{} {dtype} d{} ({})", self.family, spec.head_dim, passes.join("; "))
     }
 }
 
@@ -119,6 +130,8 @@ pub(crate) fn choose(
             "another family is forced".into()
         } else if winner.is_some() {
             "ranks lower".into()
+        } else if cache::suits(spec) && allowed.last() != Some(&family.name) {
+            "has no kernel for a cache or for few queries".into()
         } else {
             match (family.passes)(&request) {
                 Ok(passes) => {

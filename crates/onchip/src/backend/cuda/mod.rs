@@ -1,5 +1,6 @@
 //! The CUDA back end. A spec goes through `choose` and `kernels` once; each call goes through `launch`.
 
+mod cache;
 pub(crate) mod choose;
 pub(crate) mod compiler;
 mod dev;
@@ -115,11 +116,6 @@ impl Backend for Cuda {
     }
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
-        crate::error::ensure!(
-            call.serving.is_none(),
-            Unsupported,
-            "this device reads no KV cache yet"
-        );
         let variant = self.kernels.variant(&call.inputs.spec)?;
         let scratch_bytes =
             launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
@@ -137,8 +133,10 @@ impl Backend for Cuda {
         Ok(Report { kernel: Arc::clone(&variant.info), scratch_bytes })
     }
 
-    fn append(&self, _call: &Append, _action: Action) -> Result<usize> {
-        Err(crate::error::error!(Unsupported, "this device cannot append yet"))
+    fn append(&self, call: &Append, action: Action) -> Result<usize> {
+        launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
+            launch::append(queue, call)
+        })
     }
 
     fn transfer(&self, call: &Transfer) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::marker::PhantomData;
 
+use crate::spec::Rope;
 use crate::tensor::DType;
 
 /// A type that CUDA lays out as Rust does.
@@ -44,12 +45,36 @@ impl<T: Shared> Shared for Pointer<T> {
     }
 }
 
-/// The number by which kernels know a floating-point type.
+/// The types that kernels know, by name. A type's number is its place here.
+const TYPES: [(DType, &str); 8] = [
+    (DType::F32, "F32"),
+    (DType::F16, "F16"),
+    (DType::BF16, "BF16"),
+    (DType::F8E4M3, "E4M3"),
+    (DType::F8E5M2, "E5M2"),
+    (DType::I8, "I8"),
+    (DType::I16, "I16"),
+    (DType::U8, "U8"),
+];
+
 pub(crate) fn type_code(dtype: DType) -> i32 {
-    match dtype {
-        DType::F16 => 1,
-        DType::BF16 => 2,
-        _ => 0,
+    TYPES.iter().position(|known| known.0 == dtype).unwrap_or(TYPES.len()) as i32
+}
+
+/// A RoPE's angles, which are too many for an array's `Default`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Turns(pub [u64; Rope::MAX_PAIRS]);
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self([0; Rope::MAX_PAIRS])
+    }
+}
+
+impl Shared for Turns {
+    fn declare(name: &str) -> String {
+        <[u64; Rope::MAX_PAIRS]>::declare(name)
     }
 }
 
@@ -75,8 +100,8 @@ macro_rules! shared_structs {
 
         /// The CUDA declarations of every struct here, and of the constants above.
         pub(crate) fn declarations() -> String {
-            let [f32, f16, bf16] = [DType::F32, DType::F16, DType::BF16].map(type_code);
-            let mut text = format!("constexpr int F32 = {f32}, F16 = {f16}, BF16 = {bf16}, STRAY_SEQUENCES = {STRAY_SEQUENCES};\n");
+            let types = TYPES.map(|(dtype, name)| format!("{name} = {}", type_code(dtype))).join(", ");
+            let mut text = format!("constexpr int {types}, STRAY_SEQUENCES = {STRAY_SEQUENCES};\n");
             $(
                 let (name, size, alignment) = (stringify!($name), size_of::<$name>(), align_of::<$name>());
                 let fields = [$(<$type>::declare(stringify!($field))),*].join("; ");
@@ -183,6 +208,18 @@ shared_structs! {
         fragments_per_head: i64,
     }
 
+    struct ValueBlocks {
+        first: Pointer<u8>,
+        per_head: i64,
+    }
+
+    struct TransposeValues {
+        v: Rows,
+        problem: Problem,
+        schedule: Schedule,
+        blocks: ValueBlocks,
+    }
+
     struct HopperForward {
         q: TensorMap,
         k: TensorMap,
@@ -190,6 +227,9 @@ shared_structs! {
         problem: Problem,
         schedule: Schedule,
         outputs: ForwardOutputs,
+        /// FP8 alone has these: its values, and what q, k and v are multiplied by.
+        value_blocks: ValueBlocks,
+        factors: [Strided; 3],
     }
 
     struct HopperBackward {
@@ -219,6 +259,80 @@ shared_structs! {
         problem: Problem,
         schedule: Schedule,
         tensors: BackwardTensors,
+    }
+
+    struct CacheTensor {
+        codes: Rows,
+        scales: Rows,
+    }
+
+    struct Pages {
+        table: Strided,
+        lengths: Strided,
+        count: i32,
+        /// The base-2 logarithm of the page size.
+        shift: i32,
+        /// The most keys that a sequence can have.
+        capacity: i32,
+    }
+
+    struct Rotation {
+        pairs: i32,
+        interleaved: i32,
+        gain: f32,
+        turns: Turns,
+    }
+
+    /// A softmax over some keys: its reference, and the sum of its weights.
+    #[repr(align(8))]
+    struct Weights {
+        reference: f32,
+        sum: f32,
+    }
+
+    struct CacheOutputs {
+        out: Strided,
+        lse: Rows,
+        sinks: Strided,
+        partial_outs: Pointer<f32>,
+        partial_weights: Pointer<Weights>,
+        splits: i32,
+        /// Of a partial output: whole blocks.
+        width: i32,
+        rotated: i32,
+    }
+
+    struct CacheAttention {
+        q: Strided,
+        k: CacheTensor,
+        v: CacheTensor,
+        pages: Pages,
+        problem: Problem,
+        schedule: Schedule,
+        outputs: CacheOutputs,
+        factors: [Strided; 3],
+        heads_per_tile: i32,
+        tokens_per_tile: i32,
+        split_keys: i32,
+        zero: Pointer<i32>,
+        rope: Rotation,
+    }
+
+    /// Pairs are the keys', then the values'.
+    struct Append {
+        sources: [Strided; 2],
+        codes: [Strided; 2],
+        scales: [Strided; 2],
+        factors: [Strided; 2],
+        token_offsets: Strided,
+        pages: Pages,
+        batch: i32,
+        tokens: i32,
+        heads: i32,
+        /// In the wider of the two heads.
+        blocks: i32,
+        rotated: i32,
+        rope: Rotation,
     }
 
     struct Relayout {

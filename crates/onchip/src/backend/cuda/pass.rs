@@ -17,6 +17,10 @@ pub(crate) enum Job {
     Mma { slices: usize },
     /// The same, adding to f32 sums of d_q that are `width` wide.
     MmaAddingQueries { width: usize },
+    /// Blocks that split the keys of each tile and each slice of the values.
+    Cache { slices: usize },
+    /// A block for each tile of FP8 values, which become `width` wide.
+    TransposeValues { width: usize },
     /// A block for each tile of the bias. It runs only when that gradient is asked for.
     BiasGradient,
 }
@@ -112,6 +116,7 @@ impl Request<'_> {
             return Err(format!("needs about {needed} registers a thread, and has {available}"));
         }
         let planner = Planner::new(self.target)
+            .block(block.threads as u32, None)
             .reuse(self.memory_reuse)
             .buffers(candidate.buffers.iter().cloned());
         let plan = planner.solve().map_err(|cause| match cause.shortfall() {
@@ -126,7 +131,10 @@ impl Request<'_> {
                 block.resident
             ));
         }
+        let over_cache = matches!(candidate.job, Job::Cache { .. });
         let declarations = spec_declarations(self.spec, candidate.declarations.clone())
+            .flag("DEFERRED", defers_scale(self.spec) && !over_cache)
+            .flag("FP8_PRODUCTS", self.spec.fp8_queries && !over_cache)
             .int("ROWS", tiling.rows)
             .int("COLUMNS", tiling.columns)
             .flag("KEY_MAJOR", tiling.key_major);
@@ -161,6 +169,7 @@ pub(crate) fn element(dtype: DType) -> Element {
     match dtype {
         DType::F16 => Element::F16,
         DType::BF16 => Element::Bf16,
+        DType::F8E4M3 => Element::E4m3,
         _ => Element::F32,
     }
 }
@@ -180,5 +189,4 @@ fn spec_declarations(spec: &AttentionSpec, declarations: Declarations) -> Declar
         .flag("ALIBI", spec.alibi)
         .flag("DROPOUT", spec.dropout)
         .flag("PACKED", spec.packed)
-        .flag("DEFERRED", defers_scale(spec))
 }

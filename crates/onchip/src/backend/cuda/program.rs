@@ -19,6 +19,10 @@ macro_rules! headers {
 }
 
 const HEADERS: &[(&str, &str)] = &headers![
+    "cache" / "formats.cuh",
+    "cache" / "partials.cuh",
+    "cache" / "places.cuh",
+    "cache" / "stages.cuh",
     "common" / "base.cuh",
     "common" / "dropout.cuh",
     "common" / "fragment.cuh",
@@ -27,8 +31,10 @@ const HEADERS: &[(&str, &str)] = &headers![
     "common" / "softmax.cuh",
     "common" / "tiles.cuh",
     "hopper" / "async.cuh",
+    "hopper" / "fp8.cuh",
     "hopper" / "products.cuh",
     "hopper" / "roles.cuh",
+    "hopper" / "value_blocks.cuh",
     "mma" / "backward.cuh",
     "mma" / "matrices.cuh",
     "mma" / "query_sums.cuh",

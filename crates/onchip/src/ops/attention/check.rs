@@ -81,6 +81,7 @@ impl Attention<'_> {
             .mask(self.mask.is_some())
             .alibi(self.alibi_slopes.is_some())
             .packed(self.offsets.is_some())
+            .rope(self.rope.is_some())
             .batch_invariant(self.batch_invariant);
         let cached = self.addressing.is_used() || self.rope.is_some();
         let spec = AttentionSpec {

@@ -85,7 +85,7 @@ impl Attention<'_> {
             .zip(packed_keys.transpose()?)
             .map(|(queries, keys)| Offsets { queries, keys });
         sizes.batch = packed_queries.map_or(batch, |offsets| offsets.shape[3] - 1);
-        let mut addressing = Addressing { page_table: None, lengths: None, token_offsets: None };
+        let mut addressing = Addressing::default();
         if addressed {
             (addressing, sizes.keys) =
                 self.addressing.check(sizes.batch, packed_queries, k_shape, device)?;

@@ -70,3 +70,7 @@ INLINE char* element_address(const Strided& tensor, int a, int b, int c, int d) 
 INLINE float load_element(const Strided& tensor, int a, int b, int c, int d) {
     return load_float(element_address(tensor, a, b, c, d), tensor.dtype);
 }
+
+INLINE float load_factor(const Strided& factors, int sequence, int kv_head) {
+    return factors.first ? load_float(element_address(factors, 0, 0, sequence, kv_head), F32) : 1.f;
+}

@@ -19,7 +19,7 @@ template <int N> struct ScoreGradients {
                       Lse lse_of) {
         scores.apply(problem, s, cap_slope, row, column);
         UNROLL for (int i = 0; i < N; i++) {
-            s[i] = weight_of(problem, s[i], lse_of(i));
+            s[i] = weight_of(problem.deferred_factor, s[i], lse_of(i));
             s[i] = scores.dropout.keeps(row, column, i) ? s[i] : -s[i];
         }
     }

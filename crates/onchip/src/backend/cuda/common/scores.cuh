@@ -9,15 +9,11 @@
 
 constexpr float REFERENCE_PER_NAT = DEFERRED ? LOG2E : 1.f;
 
-INLINE float to_reference(const Problem& problem, float score) {
-    return DEFERRED ? score * problem.deferred_factor : score;
-}
-
 INLINE float exp_of_reference(float difference) { return fast_exp2(DEFERRED ? difference : difference * LOG2E); }
 
 // The exponential of a score, relative to a reference.
-INLINE float weight_of(const Problem& problem, float score, float reference) {
-    return exp_of_reference(DEFERRED ? fmaf(score, problem.deferred_factor, -reference) : score - reference);
+INLINE float weight_of(float deferred_factor, float score, float reference) {
+    return exp_of_reference(DEFERRED ? fmaf(score, deferred_factor, -reference) : score - reference);
 }
 
 // The hardware's tanh is good to 2^-11, which is as fine as a 16-bit score.
@@ -25,6 +21,16 @@ INLINE float cap_tanh(float x) {
     if constexpr (DTYPE == F32) return tanhf(x);
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+// What follows the cap: the bias, ALiBi for a key at this `distance` from the diagonal, and the mask.
+INLINE float add_terms(float score, const char* bias, float slope, float distance, const char* mask) {
+    if constexpr (BIAS) {
+        const float term = load_float(bias, BIAS_DTYPE);
+        score = term == -INF ? -INF : score + term;
+    }
+    if constexpr (ALIBI) score = fmaf(-slope, fabsf(distance), score);
+    return !MASK || __ldg(mask) ? score : -INF;
 }
 
 // The scores of one query head of one sequence. `row` and `column` name a fragment's corner.
@@ -53,12 +59,8 @@ template <bool ROWS_ARE_KEYS> struct Scores {
                 cap_slope[i] = fmaf(-s[i], s[i], 1.f);
             }
             if constexpr (!DEFERRED) s[i] *= SOFTCAP ? problem.softcap : problem.scale;
-            if constexpr (BIAS) {
-                const float term = load_float(bias + offset(problem.bias, row, column, i), BIAS_DTYPE);
-                s[i] = term == -INF ? -INF : s[i] + term;
-            }
-            if constexpr (ALIBI) s[i] = fmaf(-slope, fabsf(distance + float(8 * half_of(i) - column_of(i))), s[i]);
-            if constexpr (MASK) s[i] = __ldg(mask + offset(problem.mask, row, column, i)) ? s[i] : -INF;
+            s[i] = add_terms(s[i], bias + offset(problem.bias, row, column, i), slope, distance + float(8 * half_of(i) - column_of(i)),
+                             mask + offset(problem.mask, row, column, i));
         }
         hide_outside_band(s, row, column);
     }

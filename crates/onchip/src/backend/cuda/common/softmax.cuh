@@ -2,19 +2,28 @@
 #pragma once
 #include "scores.cuh"
 
+constexpr float REFERENCE_PER_BIT = LN2 * REFERENCE_PER_NAT;
 // A 16-bit kernel moves its reference only when a weight would pass 2^8, which few blocks after the first
-// do. The result is the same, and most rescaling of the output is saved.
-constexpr float REFERENCE_SLACK = DTYPE == F32 ? 0.f : 8.f * LN2 * REFERENCE_PER_NAT;
+// do. The result is the same, and most rescaling of the output is saved. FP8 weights have no range to spare:
+// the largest is always 2^8.
+constexpr float REFERENCE_SLACK = DTYPE == F32 || FP8_PRODUCTS ? 0.f : 8.f * REFERENCE_PER_BIT;
+constexpr float REFERENCE_BELOW_PEAK = FP8_PRODUCTS ? 8.f * REFERENCE_PER_BIT : 0.f;
 
 struct Softmax {
     float reference[2] = {-INF, -INF};
     float sum[2] = {0.f, 0.f};  // of this lane's columns alone
     float shrink[2];            // what the last block asks the output to be multiplied by
 
-    // Turns a block's products into weights.
+    // Turns a block's products into weights, less those that are dropped.
     template <int N>
-    INLINE void weigh(const Problem& problem, const Scores<false>& scores, float (&s)[N], int row, int column) {
+    INLINE void weigh(const Problem& problem, const Scores<false>& scores, float (&s)[N], int row, int column, float factor = 1.f) {
         scores.apply(problem, s, row, column);
+        weigh(factor * problem.deferred_factor, s);
+        UNROLL for (int i = 0; i < N; i++) s[i] = scores.dropout.keeps(row, column, i) ? s[i] : 0.f;
+    }
+
+    // Turns a block's scores into weights.
+    template <int N> INLINE void weigh(float deferred_factor, float (&s)[N]) {
         float base[2];
         UNROLL for (int half = 0; half < 2; half++) {
             float left = s[2 * half], right = s[2 * half + 1];
@@ -22,7 +31,8 @@ struct Softmax {
                 left = fmaxf(left, s[i]);
                 right = fmaxf(right, s[i + 1]);
             }
-            const float peak = to_reference(problem, row_max(fmaxf(left, right)));
+            float peak = row_max(fmaxf(left, right)) * (DEFERRED ? deferred_factor : 1.f);
+            if constexpr (FP8_PRODUCTS) peak -= REFERENCE_BELOW_PEAK;
             const bool moves = peak - reference[half] > REFERENCE_SLACK;
             shrink[half] = moves ? exp_of_reference(reference[half] - peak) : 1.f;
             reference[half] = moves ? peak : reference[half];
@@ -30,9 +40,8 @@ struct Softmax {
         }
         float added[4];
         UNROLL for (int i = 0; i < N; i++) {
-            s[i] = weight_of(problem, s[i], base[half_of(i)]);
+            s[i] = weight_of(deferred_factor, s[i], base[half_of(i)]);
             added[i % 4] = i < 4 ? s[i] : added[i % 4] + s[i];
-            s[i] = scores.dropout.keeps(row, column, i) ? s[i] : 0.f;
         }
         UNROLL for (int half = 0; half < 2; half++) {
             sum[half] = fmaf(sum[half], shrink[half], added[2 * half] + added[2 * half + 1]);
@@ -51,13 +60,13 @@ struct Softmax {
     // Normalises and writes the fragment at `row` and `column` of the output, and its log-sum-exp.
     template <int N>
     INLINE void finish(const Problem& problem, const ForwardOutputs& outputs, const Tile& tile, float (&out)[N],
-                       int row, int column) const {
+                       int row, int column, float gain = 1.f) const {
         float factor[2];
         bool empty[2];
         UNROLL for (int half = 0; half < 2; half++) {
             float total = row_sum(sum[half]), peak = reference[half];
             empty[half] = total == 0.f;
-            factor[half] = DROPOUT ? problem.dropout_gain : 1.f;
+            factor[half] = DROPOUT ? problem.dropout_gain : gain;
             if (problem.sinks.first) {
                 const float sink = load_element(problem.sinks, 0, 0, 0, tile.head) * REFERENCE_PER_NAT;
                 peak = fmaxf(peak, sink);

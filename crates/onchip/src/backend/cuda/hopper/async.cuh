@@ -52,7 +52,13 @@ template <u32 OFFSET, u32 STRIDE, u32 STAGES, u32 BARRIERS> struct Ring {
         stage -= stage >= STAGES ? STAGES : 0;
     }
 
-    // Gives the stage back on behalf of the whole warp, and moves on.
+    // Gives back a stage that this thread has read itself, and moves on.
+    INLINE void release_in_thread(u32 steps = 1) {
+        empty().arrive();
+        advance(steps);
+    }
+
+    // The same on behalf of the whole warp, for a stage that only its products have read.
     INLINE void release(u32 steps = 1) {
         if (is_elected_lane()) empty().arrive();
         advance(steps);
@@ -61,8 +67,8 @@ template <u32 OFFSET, u32 STRIDE, u32 STAGES, u32 BARRIERS> struct Ring {
 
 #define RING(NAME) Ring<NAME##_OFFSET, NAME##_STAGE_STRIDE, NAME##_STAGES, NAME##_BARRIERS_OFFSET>
 
-// A tile is stored as panels of 64 columns: 128-byte rows under the 128-byte swizzle.
-constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
+// A tile is stored as panels of 128-byte rows, under the 128-byte swizzle.
+constexpr int INPUT_BYTES = FP8_PRODUCTS ? 1 : 2, PANEL_ROW_BYTES = 128, PANEL_COLUMNS = PANEL_ROW_BYTES / INPUT_BYTES;
 
 // A box's corner. TMA fills what lies past a sequence's end with zeros; see `launch/operands.rs` for how a
 // packed sequence gets an end of its own.

@@ -85,7 +85,7 @@ struct Differentiator {
             start_weighted_sum(value_gradient, weights, column_values.address());
         }
         if constexpr (HEAD_GRADIENT) start_weighted_sum(head_gradient, d_scores, column_heads.address());
-        if constexpr (KEY_MAJOR) release_statistics();
+        if constexpr (KEY_MAJOR) column_statistics.release_in_thread();
         if constexpr (VALUE_GRADIENT) {
             await_product<HEAD_GRADIENT>(value_gradient);
             column_values.release();
@@ -107,13 +107,8 @@ struct Differentiator {
         column_values.release();
         if constexpr (KEY_MAJOR) {
             column_statistics.wait_full();
-            release_statistics();
+            column_statistics.release_in_thread();
         }
-    }
-
-    INLINE void release_statistics() {
-        __syncwarp();
-        column_statistics.release();
     }
 
     INLINE void differentiate(const Tile& tile) {
@@ -149,7 +144,7 @@ struct Differentiator {
     }
 
     INLINE void run() {
-        for (TileQueue queue; queue.wait_in_warp(); queue.finish_in_warp()) differentiate(queue.current());
+        for (TileQueue queue; queue.wait_in_warp(); queue.release_in_thread()) differentiate(queue.current());
         turn.finish();
     }
 };
@@ -177,7 +172,7 @@ INLINE void load_rows(const HopperBackward& call) {
 INLINE void stream_statistics(const HopperBackward& call) {
     constexpr int PER_LANE = (COLUMNS + 31) / 32;
     ColumnStatistics ring;
-    for (TileQueue queue; queue.wait_in_warp(); queue.finish_in_warp()) {
+    for (TileQueue queue; queue.wait_in_warp(); queue.release_in_thread()) {
         const Tile& tile = queue.current();
         for (Steps steps(call.problem, tile); steps.left > 0; steps.advance(tile), ring.advance()) {
             Statistics loaded[PER_LANE];
@@ -201,8 +196,8 @@ KERNEL(const __grid_constant__ HopperBackward call) {
         RowValues::init(1, 4);
         ColumnHeads::init(1, COMPUTING_WARPS);
         ColumnValues::init(1, COMPUTING_WARPS);
-        ColumnStatistics::init(32, COMPUTING_WARPS);
-        init_roles(KEY_MAJOR ? 3 : 2);
+        ColumnStatistics::init(32, COMPUTING_THREADS);
+        init_roles(KEY_MAJOR ? 2 + 32 : 2);
     }
     __syncthreads();
     const int role = warp();

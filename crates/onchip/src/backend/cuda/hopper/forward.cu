@@ -3,14 +3,14 @@
 // A warpgroup starts the scores of the next block and the weighted values of the last together, then does
 // the softmax of the next. That rhythm runs on from one tile into the next, so the tensor cores do not
 // wait for a tile's first softmax or its output.
-#include "roles.cuh"
-#include "softmax.cuh"
+#include "fp8.cuh"
 
 using QueryRing = RING(Q);
 using KeyRing = RING(K);
 using ValueRing = RING(V);
 
-struct Attender {
+// A template, so that each kind of input compiles only its own branches.
+template <bool FP8> struct Attender {
     const HopperForward& call;
     const Turn turn;
     const int row_in_tile;
@@ -19,7 +19,8 @@ struct Attender {
     ValueRing values;
     Resident<HEAD_WIDTH, ROWS_IN_REGISTERS> q;
     Softmax softmax;
-    u32 weights[COLUMNS / 4];
+    Promoted promoted;
+    u32 weights[COLUMNS / (FP8 ? 8 : 4)];
     float out[VALUE_WIDTH / 2];
 
     INLINE Attender(const HopperForward& call, int computing_warp)
@@ -32,18 +33,24 @@ struct Attender {
     struct Place {
         Scores<false> scores;
         int row, column, last_column;
+        float factor;  // of the products
     };
+
+    INLINE float factor(int which, const Tile& tile) const {
+        return FP8 ? load_factor(call.factors[which], tile.sequence, tile.head / call.problem.group) : 1.f;
+    }
 
     INLINE Place enter(const Tile& tile) {
         q.take(queries);
         return {Scores<false>(call.problem, tile.sequence, tile.head, uniform(tile.rows.count), uniform(tile.columns.count)),
                 uniform(tile.first_row) + row_in_tile, uniform(Steps(call.problem, tile).column()),
-                uniform(tile.first_block) * COLUMNS};
+                uniform(tile.first_block) * COLUMNS, factor(0, tile) * factor(1, tile)};
     }
 
     INLINE void start_values() {
         values.wait_full();
-        start_weighted_sum(out, weights, values.address());
+        if constexpr (FP8) start_fp8_weighted_sum(out, weights, values.address());
+        else start_weighted_sum(out, weights, values.address());
     }
 
     INLINE void await_values() {
@@ -62,17 +69,26 @@ struct Attender {
         await_product<HAS_BLOCK_BEFORE>(s);
         keys.release();
         if (place.column == place.last_column) q.give_back(queries);
-        softmax.weigh(call.problem, place.scores, s, place.row, place.column);
+        // A positive factor can wait for the exponential, as the scale does.
+        const bool defers = !FP8 || (DEFERRED && !SOFTCAP && place.factor > 1e-20f);
+        if (!defers) {
+            UNROLL for (int i = 0; i < COLUMNS / 2; i++) s[i] *= place.factor;
+        }
+        softmax.weigh(call.problem, place.scores, s, place.row, place.column, defers ? place.factor : 1.f);
         if constexpr (HAS_BLOCK_BEFORE) {
+#ifdef X_SPLIT
             finish_before_waiting(softmax.sum[0] + softmax.sum[1], values);
+#endif
             await_values();
             pin(s);
         }
-        to_operand(weights, s);
+        if constexpr (FP8) to_fp8_operand(weights, s);
+        else to_operand(weights, s);
     }
 
     INLINE void write(const Softmax& finished, const Tile& tile) {
-        finished.finish(call.problem, call.outputs, tile, out, tile.first_row + row_in_tile, 0);
+        if constexpr (FP8) promoted.finish(out, finished);
+        finished.finish(call.problem, call.outputs, tile, out, tile.first_row + row_in_tile, 0, factor(2, tile));
     }
 
     INLINE void run() {
@@ -85,6 +101,7 @@ struct Attender {
                 place.column -= COLUMNS;
                 step<true>(place);
                 softmax.rescale(out);
+                if constexpr (FP8) promoted.after_block(out, softmax);
             }
             TileQueue next = queue;
             next.advance();
@@ -94,7 +111,7 @@ struct Attender {
             place = enter(next.current());
             step<true>(place);
             write(finished, queue.current());
-            queue.finish_in_warp();
+            queue.release_in_thread();
             clear(out);
         }
         start_values();
@@ -119,7 +136,7 @@ INLINE void load_queries(const HopperForward& call) {
 
 KERNEL(const __grid_constant__ HopperForward call) {
     if (threadIdx.x == 0) {
-        QueryRing::init(1, 4);
+        QueryRing::init(1, ROWS_IN_REGISTERS ? 128 : 4);
         KeyRing::init(1, COMPUTING_WARPS);
         ValueRing::init(1, COMPUTING_WARPS);
         init_roles(2);
@@ -131,9 +148,10 @@ KERNEL(const __grid_constant__ HopperForward call) {
         if (!is_elected_lane()) return;
         if (role == 0) load_queries(call);
         if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, call.k, KeyRing());
-        if (role == 2) stream_columns<VALUE_WIDTH, false>(call.problem, call.v, ValueRing());
+        if (role == 2 && FP8_PRODUCTS) stream_value_blocks(call.problem, call.value_blocks, ValueRing());
+        if (role == 2 && !FP8_PRODUCTS) stream_columns<VALUE_WIDTH, false>(call.problem, call.v, ValueRing());
     } else {
         become_computer();
-        Attender(call, role - 4).run();
+        Attender<FP8_PRODUCTS>(call, role - 4).run();
     }
 }

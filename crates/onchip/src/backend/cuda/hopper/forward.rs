@@ -1,12 +1,20 @@
 //! The candidates for `forward.cu`.
 
+use onchip_plan::{Buffer, Type};
+
 use super::roles::{GROUP_ROWS, Shape, dev_shape, ring, shape, tile, widths};
-use crate::backend::cuda::pass::{Candidate, Pass, Request, option_registers};
-use crate::backend::cuda::program::{Declarations, Source};
+use crate::backend::cuda::pass::{Candidate, Job, Pass, Request, Tiling, option_registers};
+use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::error::Result;
 use crate::spec::AttentionSpec;
 
 const SOURCE: Source = Source { name: "hopper_forward", text: include_str!("forward.cu") };
+
+const TRANSPOSE: Source =
+    Source { name: "hopper_transpose_values", text: include_str!("transpose_values.cu") };
+
+/// The most keys whose FP8 products are summed on the tensor cores alone.
+const PROMOTED_KEYS: usize = 1024;
 
 /// Addresses, counters and the softmax's state.
 const FIXED_REGISTERS: usize = 32;
@@ -24,15 +32,49 @@ const SHAPES: [Shape; 9] = [
     shape(2, 32, [2, 2], false),
 ];
 
-pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
-    request.first_fit(
+/// FP8 products are so quick that the softmax needs three warpgroups to keep up.
+const FP8_SHAPES: [Shape; 6] = [
+    shape(3, 128, [3, 3], false),
+    shape(3, 96, [3, 3], false),
+    shape(2, 128, [3, 3], false),
+    shape(2, 96, [2, 2], false),
+    shape(2, 64, [2, 2], false),
+    shape(2, 32, [2, 2], false),
+];
+
+pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
+    let spec = request.spec;
+    let shapes = if spec.fp8_queries { &FP8_SHAPES[..] } else { &SHAPES };
+    let attend = request.first_fit(
         "out",
-        dev_shape("f").into_iter().chain(SHAPES).map(|shape| candidate(request.spec, shape)),
-    )
+        dev_shape("f").iter().chain(shapes).map(|&shape| candidate(spec, shape)),
+    )?;
+    if !spec.fp8_queries {
+        return Ok(vec![attend]);
+    }
+    Ok(vec![request.first_fit("transposed v", [transposing(spec, attend.tiling.columns)])?, attend])
+}
+
+fn transposing(spec: &AttentionSpec, keys: usize) -> Candidate {
+    let [_, width] = widths(spec);
+    Candidate {
+        source: TRANSPOSE,
+        job: Job::TransposeValues { width },
+        tiling: Tiling { rows: keys, columns: 16, key_major: true },
+        block: Block { threads: 192, resident: 1 },
+        traits: "6 warps".into(),
+        declarations: Declarations::default().int("VALUE_WIDTH", width),
+        buffers: Vec::new(),
+        registers: (0, 0),
+    }
 }
 
 fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let [head_width, value_width] = widths(spec);
+    let values: Type = match spec.fp8_queries {
+        true => Type::bytes((shape.columns * value_width) as u64),
+        false => tile(spec, shape.columns, value_width).into(),
+    };
     let buffers = [
         ring(
             "q",
@@ -40,15 +82,28 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
             shape.groups * crate::backend::cuda::dev::knob("qs").map_or(1, |k| k[0]),
         ),
         ring("k", tile(spec, shape.columns, head_width), shape.stages[0]),
-        ring("v", tile(spec, shape.columns, value_width), shape.stages[1]),
+        ring("v", values, shape.stages[1]),
     ];
+    // Each thread keeps its sums there, and four numbers more.
+    let promoted = usize::from(spec.fp8_queries)
+        * shape.groups
+        * GROUP_ROWS
+        * (value_width + 8)
+        * size_of::<f32>();
+    let mut buffers = buffers.concat();
+    buffers.push(Buffer::bytes("promoted", promoted as u64).align(16));
     let scores = shape.columns / 2;
+    let weights = if spec.fp8_queries { scores / 4 } else { scores / 2 };
     let held = if shape.rows_in_registers { head_width / 4 } else { 0 };
     let registers = FIXED_REGISTERS
         + value_width / 2
         + scores
-        + scores / 2
+        + weights
         + held
         + option_registers(spec, scores);
-    shape.candidate(spec, SOURCE, false, Declarations::default(), buffers.concat(), registers)
+    let declarations = Declarations::default().int(
+        "PROMOTE_EVERY",
+        crate::backend::cuda::dev::knob("every").map_or(PROMOTED_KEYS / shape.columns, |k| k[0]),
+    );
+    shape.candidate(spec, SOURCE, false, declarations, buffers, registers)
 }

@@ -5,7 +5,7 @@ mod forward;
 mod roles;
 mod wgmma;
 
-pub(super) use roles::{GROUP_ROWS, PACKED_AXIS, PANEL_COLUMNS};
+pub(super) use roles::{GROUP_ROWS, PACKED_AXIS, PANEL_BYTES, PANEL_COLUMNS};
 pub(super) use wgmma::wrappers as wgmma_wrappers;
 
 use super::pass::{Pass, Request};
@@ -26,5 +26,10 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
         Unsupported,
         "the hopper family takes head sizes up to {MAX_HEAD}; larger ones need the mma family"
     );
-    if spec.backward { backward::passes(request) } else { Ok(vec![forward::pass(request)?]) }
+    ensure!(
+        spec.kv_format.is_none() || spec.is_fp8_prefill(),
+        Unsupported,
+        "the hopper family reads no KV cache; that needs the mma family"
+    );
+    if spec.backward { backward::passes(request) } else { forward::passes(request) }
 }

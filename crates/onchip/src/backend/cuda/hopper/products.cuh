@@ -19,7 +19,7 @@ struct Descriptor {
 
 // Where column `column` of a tile's first row starts.
 template <int HEIGHT> INLINE constexpr u32 column_offset(int column) {
-    return column / PANEL_COLUMNS * HEIGHT * PANEL_ROW_BYTES + column % PANEL_COLUMNS * 2;
+    return column / PANEL_COLUMNS * HEIGHT * PANEL_ROW_BYTES + column % PANEL_COLUMNS * INPUT_BYTES;
 }
 
 // Keeps the compiler from moving its own use of these registers across a product's start or end.
@@ -44,14 +44,13 @@ template <int LATER, int N> INLINE void await_product(float (&fragment)[N]) {
 // awaited. The assembler lifts a wait above all that it may; asking again after a stage that is `full`, in a
 // way that seems to depend on the result, stops that.
 template <class Stages> INLINE void finish_before_waiting(float never_negative, const Stages& full) {
-#ifndef X_NOSPLIT
     full.full().wait(full.parity ^ (never_negative < 0.f));
-#endif
 }
 
 // A warpgroup's rows of a tile as a left operand: read in place, or copied once to registers, which frees
 // the buffer and spares shared memory a third of its traffic.
 template <int WIDTH, bool IN_REGISTERS> struct Resident {
+    static_assert(!(IN_REGISTERS && FP8_PRODUCTS));
     u32 address;
     u32 operand[IN_REGISTERS ? WIDTH / 4 : 1];
 
@@ -66,8 +65,7 @@ template <int WIDTH, bool IN_REGISTERS> struct Resident {
             }
             // The reads must be over before TMA may write here again.
             asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-            __syncwarp();
-            ring.release(GROUPS);
+            ring.release_in_thread(GROUPS);
         }
     }
 
@@ -80,7 +78,7 @@ template <int WIDTH, bool IN_REGISTERS> struct Resident {
     template <int N> INLINE void start_dots(float (&dots)[N], u32 columns) const {
         const Descriptor left(address, 16), right(columns, 16);
         begin_product();
-        UNROLL for (int k = 0; k < WIDTH; k += 16) {
+        UNROLL for (int k = 0; k < WIDTH; k += 32 / INPUT_BYTES) {
             const u64 b = right.at(column_offset<2 * N>(k));
             if constexpr (IN_REGISTERS) wgmma<false>(dots, operand + k / 4, b, k > 0);
             else wgmma<false>(dots, left.at(column_offset<GROUP_ROWS>(k)), b, k > 0);

@@ -3,7 +3,7 @@
 #pragma once
 #include "products.cuh"
 
-constexpr int COMPUTING_WARPS = 4 * GROUPS;
+constexpr int COMPUTING_WARPS = 4 * GROUPS, COMPUTING_THREADS = 32 * COMPUTING_WARPS;
 
 // The tiles that the block has been given; `blocks` is negative after the last.
 struct TileQueue : RING(TILES) {
@@ -17,24 +17,14 @@ struct TileQueue : RING(TILES) {
     }
 
     INLINE bool wait_in_warp() const { return uniform(wait_for_tile()); }
-
-    INLINE void finish_in_thread() {
-        empty().arrive();
-        advance();
-    }
-
-    INLINE void finish_in_warp() {
-        __syncwarp();
-        release();
-    }
 };
 
 // Completes a phase when the loads of a tile are nearly all under way. Picking the next tile no sooner
 // keeps the blocks level.
 INLINE Barrier tile_nearly_loaded() { return {shared_address(NEARLY_LOADED_OFFSET)}; }
 
-INLINE void init_roles(u32 streaming_warps) {
-    TileQueue::init(1, streaming_warps + COMPUTING_WARPS);
+INLINE void init_roles(u32 streaming_threads) {
+    TileQueue::init(1, streaming_threads + COMPUTING_THREADS);
     tile_nearly_loaded().init(1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -99,7 +89,7 @@ struct Steps {
 // Run by one thread: streams one tensor's blocks for every tile. One such thread PACES the picking.
 template <int WIDTH, bool PACES, class Stages>
 INLINE void stream_columns(const Problem& problem, const TensorMap& map, Stages ring) {
-    for (TileQueue queue; queue.wait_for_tile(); queue.finish_in_thread()) {
+    for (TileQueue queue; queue.wait_for_tile(); queue.release_in_thread()) {
         const Tile tile = queue.current();
         Steps steps(problem, tile);
         if (PACES && steps.left <= LOOKAHEAD) tile_nearly_loaded().arrive();

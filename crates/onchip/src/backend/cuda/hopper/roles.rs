@@ -8,9 +8,12 @@ use super::wgmma;
 use crate::backend::cuda::pass::{Candidate, Job, Tiling, element};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::spec::AttentionSpec;
+use crate::tensor::DType;
 
 pub(crate) const GROUP_ROWS: usize = 64;
-pub(crate) const PANEL_COLUMNS: usize = 64;
+pub(crate) const PANEL_BYTES: usize = 128;
+/// Of a 16-bit type.
+pub(crate) const PANEL_COLUMNS: usize = PANEL_BYTES / 2;
 /// The length of the token axis in a packed tensor's map.
 pub(crate) const PACKED_AXIS: u64 = 1 << 30;
 const GROUP_THREADS: usize = 128;
@@ -44,19 +47,26 @@ pub(super) fn dev_shape(name: &str) -> Option<Shape> {
 
 /// The widths of q and k, and of v and out, in whole steps of `wgmma`.
 pub(super) fn widths(spec: &AttentionSpec) -> [usize; 2] {
-    [spec.head_dim, spec.value_dim].map(|size| size.next_multiple_of(16))
+    [
+        spec.head_dim.next_multiple_of(32 / input_dtype(spec).size()),
+        spec.value_dim.next_multiple_of(16),
+    ]
+}
+
+fn input_dtype(spec: &AttentionSpec) -> DType {
+    if spec.fp8_queries { DType::F8E4M3 } else { spec.dtype }
 }
 
 /// A buffer with stages, and a "full" and an "empty" barrier for each.
 pub(super) fn ring(name: &str, stage: impl Into<Type>, stages: usize) -> [Buffer; 2] {
     [
-        Buffer::new(name, stage).align(16).stages(stages as u64),
+        Buffer::new(name, stage).align(PANEL_BYTES as u64).stages(stages as u64),
         Buffer::barriers(format!("{name}_barriers"), 2 * stages as u64),
     ]
 }
 
 pub(super) fn tile(spec: &AttentionSpec, height: usize, width: usize) -> Tensor {
-    Tensor::new(element(spec.dtype), [height as u64, width as u64]).swizzle(Swizzle::B128)
+    Tensor::new(element(input_dtype(spec)), [height as u64, width as u64]).swizzle(Swizzle::B128)
 }
 
 impl Shape {
@@ -110,9 +120,9 @@ impl Shape {
             tiling: Tiling { rows: groups * GROUP_ROWS, columns, key_major },
             block: Block { threads: (groups + 1) * GROUP_THREADS, resident: 1 },
             traits: format!("{}+{} stages{held}", stages[0], stages[1]),
-            declarations: products
-                .into_iter()
-                .fold(declarations, |all, width| all.text(wgmma::wrappers(spec.dtype, width))),
+            declarations: products.into_iter().fold(declarations, |all, width| {
+                all.text(wgmma::wrappers(input_dtype(spec), width))
+            }),
             buffers,
             registers: (
                 if crate::backend::cuda::dev::knob("any").is_some() { 0 } else { registers },

@@ -9,12 +9,16 @@ pub(crate) fn wrappers(dtype: DType, width: usize) -> String {
     let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
     let (places, sums) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
     let [right, add, transpose, a, b, c, d] = std::array::from_fn(|i| format!("%{}", count + i));
+    // FP8 takes twice the depth, and cannot transpose.
+    let fp8 = dtype == DType::F8E4M3;
+    let (depth, dtype) = if fp8 { (32, "e4m3") } else { (16, dtype.name()) };
     let wrapper = |parameter: &str, left: &str, untransposed_left: &str, inputs: &str| {
+        let layouts = if fp8 { String::new() } else { format!(", {untransposed_left}{transpose}") };
         format!(
             "template <bool TRANSPOSE> INLINE void wgmma(float (&sums)[{count}], {parameter} left, u64 right, bool add) {{
     asm volatile(\"{{ .reg .pred add; setp.ne.b32 add, {add}, 0; \"
-        \"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{dtype}.{dtype} \"
-        \"{{{places}}}, {left}, {right}, add, 1, 1, {untransposed_left}{transpose}; }}\"
+        \"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{dtype}.{dtype} \"
+        \"{{{places}}}, {left}, {right}, add, 1, 1{layouts}; }}\"
         : {sums} : \"l\"(right), \"r\"(int(add)), \"n\"(int(TRANSPOSE)), {inputs});
 }}\n"
         )

@@ -1,18 +1,26 @@
 //! The steps of a forward call.
 
+use super::cache;
 use super::operands::{per_query, rows};
 use super::problem::problem;
 use super::queue::Queue;
 use crate::backend::cuda::hopper::GROUP_ROWS;
 use crate::backend::cuda::kernels::Variant;
-use crate::backend::cuda::parameters::{ForwardOutputs, HopperForward, MmaForward};
+use crate::backend::cuda::parameters::{
+    ForwardOutputs, HopperForward, MmaForward, STRAY_SEQUENCES, TransposeValues, ValueBlocks,
+};
 use crate::backend::cuda::pass::Job;
 use crate::error::Result;
-use crate::spec::call::Forward;
+use crate::spec::call::{Forward, Inputs};
 
 pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) -> Result<()> {
     if call.out.count() == 0 {
         return Ok(());
+    }
+    if let [entry @ (pass, _)] = &variant.passes[..]
+        && let Job::Cache { slices } = pass.job
+    {
+        return cache::attend(queue, pass, queue.kernels.function(entry)?, slices, call);
     }
     let inputs = &call.inputs;
     let (q, k, v) = (queue.input(&inputs.q)?, queue.input(&inputs.k)?, queue.input(&inputs.v)?);
@@ -21,24 +29,63 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
         ForwardOutputs { out: out.rows, lse: call.lse.as_ref().map(per_query).unwrap_or_default() };
     let problem = problem(inputs, queue.stream.gpu);
     let offsets = queue.offsets(inputs)?;
+    let mut value_blocks = ValueBlocks::default();
     for entry @ (pass, _) in &variant.passes {
         let function = queue.kernels.function(entry)?;
         let (schedule, grid) = queue.schedule(inputs, &offsets, pass)?;
-        if pass.job == Job::Hopper {
-            let map = |operand, box_rows| queue.tensor_map(operand, box_rows, inputs.spec.packed);
-            let (q, k, v) = (
-                map(&q, GROUP_ROWS)?,
-                map(&k, pass.tiling.columns)?,
-                map(&v, pass.tiling.columns)?,
-            );
-            queue.launch(function, grid, &HopperForward { q, k, v, problem, schedule, outputs })?;
-        } else {
-            queue.launch(
-                function,
-                grid,
-                &MmaForward { q: rows(&q), k: rows(&k), v: rows(&v), problem, schedule, outputs },
-            )?;
+        match pass.job {
+            Job::TransposeValues { width } => {
+                value_blocks = take_value_blocks(queue, inputs, pass.tiling.rows, width);
+                queue.launch(
+                    function,
+                    grid,
+                    &TransposeValues { v: rows(&v), problem, schedule, blocks: value_blocks },
+                )?;
+            }
+            Job::Hopper => {
+                let (columns, packed) = (pass.tiling.columns, inputs.spec.packed);
+                let parameters = HopperForward {
+                    q: queue.tensor_map(&q, GROUP_ROWS, packed)?,
+                    k: queue.tensor_map(&k, columns, packed)?,
+                    v: queue.tensor_map(&v, columns, packed)?,
+                    problem,
+                    schedule,
+                    outputs,
+                    value_blocks,
+                    factors: cache::factors(
+                        queue,
+                        call.serving.as_ref().map_or([None; 3], |serving| serving.factors),
+                    ),
+                };
+                queue.launch(function, grid, &parameters)?;
+            }
+            _ => {
+                let [q, k, v] = [&q, &k, &v].map(rows);
+                queue.launch(
+                    function,
+                    grid,
+                    &MmaForward { q, k, v, problem, schedule, outputs },
+                )?;
+            }
         }
     }
     queue.deliver(&out)
+}
+
+/// See `value_blocks.cuh`.
+fn take_value_blocks(
+    queue: &mut Queue<'_>,
+    Inputs { spec, sizes, .. }: &Inputs,
+    keys: usize,
+    width: usize,
+) -> ValueBlocks {
+    let per_head = match spec.packed {
+        true => sizes.keys / keys + sizes.batch + STRAY_SEQUENCES,
+        false => sizes.keys.div_ceil(keys) * sizes.batch,
+    };
+    let blocks = per_head.saturating_mul(sizes.kv_heads).max(1);
+    ValueBlocks {
+        first: queue.take(blocks.saturating_mul(keys * width)),
+        per_head: per_head as i64,
+    }
 }

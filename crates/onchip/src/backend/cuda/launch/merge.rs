@@ -22,7 +22,8 @@ pub(crate) fn merge(queue: &mut Queue<'_>, call: &call::Merge) -> Result<()> {
         parameters.few_parts.iter_mut().zip(parts).for_each(|(place, part)| *place = part);
     } else {
         parameters.many_parts = queue.take_filled(
-            parts.collect(),
+            parts.len(),
+            || parts.collect(),
             &format!("a merge of over {FEW_PARTS} parts; merge in steps"),
         )?;
     }

@@ -1,6 +1,7 @@
 //! From a checked call to launches.
 
 mod backward;
+mod cache;
 mod ceilings;
 mod forward;
 mod merge;
@@ -8,8 +9,10 @@ mod operands;
 mod problem;
 mod queue;
 mod schedule;
+mod splits;
 
 pub(super) use backward::backward;
+pub(super) use cache::append;
 pub(super) use ceilings::{measure_ceilings, time};
 pub(super) use forward::forward;
 pub(super) use merge::merge;

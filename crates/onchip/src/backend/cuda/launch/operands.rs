@@ -1,7 +1,7 @@
 //! Operands as kernels take them. One whose layout they cannot use goes through scratch memory.
 
 use super::queue::Queue;
-use crate::backend::cuda::hopper::{PACKED_AXIS, PANEL_COLUMNS};
+use crate::backend::cuda::hopper::{PACKED_AXIS, PANEL_BYTES};
 use crate::backend::cuda::parameters::{Pointer, Relayout, Rows, Strided, TensorMap, type_code};
 use crate::backend::cuda::pass::{CHUNK_BYTES, whole_chunks};
 use crate::backend::cuda::runtime::{TiledTensor, encode_tensor_map};
@@ -44,15 +44,22 @@ pub(super) fn per_query(operand: &Operand) -> Rows {
     Rows { first: first(operand), batch_stride, token_stride, head_stride }
 }
 
+/// Whether every row is contiguous, and starts at a multiple of `alignment` bytes.
+fn is_aligned(operand: &Operand, alignment: usize) -> bool {
+    let aligned = |bytes: &i64| bytes % alignment as i64 == 0;
+    (operand.strides[3] == 1 || operand.shape[3] == 1)
+        && operand.first.addr().is_multiple_of(alignment)
+        && byte_strides(operand)[..3].iter().all(aligned)
+}
+
 /// Whether every row is whole, aligned chunks, as TMA and vector loads need.
 fn is_usable(operand: &Operand) -> bool {
-    let aligned = |bytes: i64| (0..MAX_STRIDE).contains(&bytes) && bytes % CHUNK_BYTES as i64 == 0;
+    let strides = byte_strides(operand);
     operand.count() == 0
-        || operand.strides[3] == 1
+        || is_aligned(operand, CHUNK_BYTES)
             && operand.shape[3] == whole_chunks(operand.shape[3], operand.dtype)
-            && byte_strides(operand)[1] < FULL_CIRCLE as i64
-            && operand.first.addr().is_multiple_of(CHUNK_BYTES)
-            && byte_strides(operand)[..3].iter().copied().all(aligned)
+            && strides[1] < FULL_CIRCLE as i64
+            && strides.iter().all(|stride| (0..MAX_STRIDE).contains(stride))
 }
 
 /// A result on its way to the caller's memory.
@@ -65,9 +72,31 @@ pub(super) struct Output {
 impl Queue<'_> {
     /// `operand`, or a copy of it, in a layout that kernels can read.
     pub(super) fn input(&mut self, operand: &Operand) -> Result<Operand> {
-        if is_usable(operand) {
-            return Ok(*operand);
+        if is_usable(operand) { Ok(*operand) } else { self.usable_copy(operand) }
+    }
+
+    /// The same for the cache's kernel: rows are aligned, and the strides of slots and of any pages fit a u32.
+    pub(super) fn aligned(
+        &mut self,
+        operand: &Operand,
+        alignment: usize,
+        paged: bool,
+    ) -> Result<Operand> {
+        let narrow = byte_strides(operand)[usize::from(!paged)..2]
+            .iter()
+            .all(|&stride| u32::try_from(stride).is_ok());
+        match operand.count() {
+            0 => Ok(Operand {
+                first: std::ptr::without_provenance_mut(self.stream.gpu.blank as usize),
+                strides: [0; 4],
+                ..*operand
+            }),
+            _ if narrow && is_aligned(operand, alignment) => Ok(*operand),
+            _ => self.usable_copy(operand),
         }
+    }
+
+    fn usable_copy(&mut self, operand: &Operand) -> Result<Operand> {
         // An axis that is broadcast stays so.
         let mut distinct = *operand;
         for axis in (0..3).filter(|&axis| operand.strides[axis] == 0) {
@@ -135,7 +164,7 @@ impl Queue<'_> {
         if self.is_dry() {
             return Ok(TensorMap::default());
         }
-        let box_size = [PANEL_COLUMNS as u32, box_rows as u32];
+        let box_size = [(PANEL_BYTES / operand.dtype.size()) as u32, box_rows as u32];
         let [batch, tokens, heads, size] = operand.shape.map(|size| size as u64);
         let [batch_stride, token_stride, head_stride, _] =
             byte_strides(operand).map(|stride| stride as u64);
@@ -146,12 +175,13 @@ impl Queue<'_> {
             sizes: [size, tokens, heads, batch, PACKED_AXIS + 1],
             strides: [token_stride, head_stride, batch_stride, 0],
             box_size,
+            single_bytes: operand.dtype.size() == 1,
         };
         if operand.count() == 0 {
             // No axis may be empty, and whatever is read here is hidden.
             tensor = TiledTensor {
                 address: self.stream.gpu.blank,
-                sizes: [8, 1, 1, 1, 1],
+                sizes: [16, 1, 1, 1, 1],
                 strides: [0; 4],
                 ..tensor
             };

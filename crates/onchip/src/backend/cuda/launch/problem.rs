@@ -15,14 +15,7 @@ const UNBOUNDED: usize = 1 << 30;
 pub(super) fn problem(inputs: &Inputs, gpu: &Gpu) -> Problem {
     let Inputs { sizes, band, scale, softcap, .. } = *inputs;
     let side = |keys: Option<usize>| keys.unwrap_or(UNBOUNDED) as i32;
-    let optional = |operand: &Option<Operand>| match operand {
-        // A tile that hides all its columns still reads a first element.
-        Some(operand) if operand.count() == 0 => {
-            Strided { first: Pointer::new(gpu.blank), ..Strided::default() }
-        }
-        Some(operand) => strided(operand),
-        None => Strided::default(),
-    };
+    let optional = |operand| optional(operand, gpu);
     let (probability, seed) = inputs.dropout.unwrap_or((0.0, Seed::Value(0)));
     let (seed, stored_seed) = match seed {
         Seed::Value(seed) => (seed, 0),
@@ -51,5 +44,17 @@ pub(super) fn problem(inputs: &Inputs, gpu: &Gpu) -> Problem {
         mask: optional(&inputs.mask),
         alibi_slopes: optional(&inputs.alibi_slopes),
         sinks: optional(&inputs.sinks),
+    }
+}
+
+/// Null if it is absent.
+pub(super) fn optional(operand: &Option<Operand>, gpu: &Gpu) -> Strided {
+    match operand {
+        // A tile that hides all its columns still reads a first element.
+        Some(operand) if operand.count() == 0 => {
+            Strided { first: Pointer::new(gpu.blank), ..Strided::default() }
+        }
+        Some(operand) => strided(operand),
+        None => Strided::default(),
     }
 }

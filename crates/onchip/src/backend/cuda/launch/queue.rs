@@ -93,12 +93,19 @@ impl Queue<'_> {
         Ok(memory)
     }
 
-    /// Scratch memory that holds `data`; `what` names it for the error that a graph capture gives.
-    pub(super) fn take_filled<T: Copy>(&mut self, data: Vec<T>, what: &str) -> Result<Pointer<T>> {
-        let memory = self.take::<T>(data.len());
+    /// Scratch memory that holds `count` values; `what` names them for the error that a graph capture gives.
+    pub(super) fn take_filled<T: Copy>(
+        &mut self,
+        count: usize,
+        values: impl FnOnce() -> Vec<T>,
+        what: &str,
+    ) -> Result<Pointer<T>> {
+        let memory = self.take::<T>(count);
         if !self.is_dry() {
+            let mut values = values();
+            values.truncate(count);
             // SAFETY: the range was just taken from the scratch memory.
-            unsafe { self.stream.upload(memory.0, data, what) }?;
+            unsafe { self.stream.upload(memory.0, values, what) }?;
         }
         Ok(memory)
     }

@@ -5,15 +5,15 @@ use onchip_plan::{Buffer, Tensor};
 use crate::backend::cuda::pass::{CHUNK_BYTES, element};
 use crate::spec::AttentionSpec;
 
-pub(super) const WARP_THREADS: usize = 32;
-pub(super) const MAX_REGISTERS: usize = 255;
+pub(crate) const WARP_THREADS: usize = 32;
+pub(crate) const MAX_REGISTERS: usize = 255;
 
 /// The width of a tile that holds `size` elements a row.
-pub(super) fn width(size: usize) -> usize {
+pub(crate) fn width(size: usize) -> usize {
     size.next_multiple_of(32)
 }
 
-pub(super) fn matrix(name: &str, spec: &AttentionSpec, height: usize, width: usize) -> Buffer {
+pub(crate) fn matrix(name: &str, spec: &AttentionSpec, height: usize, width: usize) -> Buffer {
     let spare = (CHUNK_BYTES / spec.dtype.size()) as u64;
     Buffer::new(name, Tensor::new(element(spec.dtype), [height as u64, width as u64]).pad(spare))
         .align(CHUNK_BYTES as u64)

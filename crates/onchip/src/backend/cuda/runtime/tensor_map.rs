@@ -6,7 +6,7 @@ use cudarc::driver::sys;
 use super::driver::{call, output};
 use crate::error::Result;
 
-/// A 16-bit tensor with contiguous rows, read in boxes of one panel's width under the 128-byte swizzle.
+/// A tensor with contiguous rows, read in boxes of one panel's width under the 128-byte swizzle.
 pub(crate) struct TiledTensor {
     pub address: u64,
     /// 4 or 5.
@@ -16,16 +16,22 @@ pub(crate) struct TiledTensor {
     /// In bytes, for all axes but the innermost; multiples of 16.
     pub strides: [u64; 4],
     pub box_size: [u32; 2],
+    /// Otherwise an element has two.
+    pub single_bytes: bool,
 }
 
 pub(crate) fn encode(tensor: &TiledTensor) -> Result<[u64; 16]> {
     let box_size = [tensor.box_size[0], tensor.box_size[1], 1, 1, 1];
+    let element = match tensor.single_bytes {
+        true => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        false => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    };
     // SAFETY: each array is as long as the highest rank asks for, and the address is only recorded.
     let map = unsafe {
         output(|map| {
             call!(cuTensorMapEncodeTiled(
                 map,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                element,
                 tensor.rank,
                 std::ptr::without_provenance_mut(tensor.address as usize),
                 tensor.sizes.as_ptr(),

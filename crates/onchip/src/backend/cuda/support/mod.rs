@@ -19,6 +19,8 @@ pub(crate) enum Support {
     RowStatistics,
     SinkGradient,
     Merge,
+    JoinSplits,
+    Append,
     Ceiling(DType),
 }
 
@@ -33,7 +35,9 @@ impl Support {
     pub fn beside(spec: &AttentionSpec) -> impl Iterator<Item = Self> {
         let needs = [
             (Self::Relayout, true),
-            (Self::ListTiles, spec.packed),
+            (Self::ListTiles, spec.packed || spec.cached),
+            (Self::JoinSplits, spec.kv_format.is_some() || spec.decode_rows.is_some()),
+            (Self::Append, spec.cached),
             (Self::RowStatistics, spec.backward),
             (Self::SinkGradient, spec.backward),
         ];
@@ -55,6 +59,8 @@ impl Support {
             Self::RowStatistics => (source!("row_statistics"), vec![]),
             Self::SinkGradient => (source!("sink_gradient"), vec![for_each_thread("sums")]),
             Self::Merge => (source!("merge"), vec![]),
+            Self::JoinSplits => (source!("join_splits"), vec![]),
+            Self::Append => (source!("append"), vec![]),
             Self::Ceiling(dtype) => {
                 let ceiling = CeilingLoop::new(dtype, target);
                 declarations = ceiling.declarations();
@@ -122,7 +128,13 @@ mod tests {
             return eprintln!("skipped: compiling the small CUDA kernels: no NVRTC");
         }
         let spec = AttentionSpec::new(DType::F16, 64).packed(true).backward(true);
-        let others = [Support::Merge, Support::Ceiling(DType::BF16), Support::Ceiling(DType::F32)];
+        let others = [
+            Support::Merge,
+            Support::JoinSplits,
+            Support::Append,
+            Support::Ceiling(DType::BF16),
+            Support::Ceiling(DType::F32),
+        ];
         for support in Support::beside(&spec).chain(others) {
             for target in [Target::cuda(8, 0), Target::cuda(9, 0)] {
                 let usage =

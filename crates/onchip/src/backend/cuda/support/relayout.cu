@@ -17,6 +17,7 @@ template <class Element> INLINE void copy(const Relayout& call) {
 }
 
 KERNEL(const __grid_constant__ Relayout call) {
-    if (call.element_bytes == 2) copy<u16>(call);
+    if (call.element_bytes == 1) copy<char>(call);
+    else if (call.element_bytes == 2) copy<u16>(call);
     else copy<u32>(call);
 }

@@ -1,0 +1,150 @@
+//! The candidates for `attend.cu`, which is the `mma` family's kernel for caches and for few queries.
+
+use onchip_plan::Buffer;
+
+use super::mma::{MAX_REGISTERS, WARP_THREADS, matrix, width};
+use super::parameters::type_code;
+use super::pass::{CHUNK_BYTES, Candidate, Job, Pass, Request, Tiling, option_registers};
+use super::program::{Block, Declarations, Source};
+use crate::error::Result;
+use crate::spec::AttentionSpec;
+use crate::tensor::{DType, KvFormat};
+
+const SOURCE: Source = Source { name: "cache_attend", text: include_str!("attend.cu") };
+
+const WARP_ROWS: usize = 16;
+const MULTIPROCESSOR_REGISTERS: usize = 1 << 16;
+/// Addresses, pages, the softmax's state and operands on their way to the tensor cores.
+const FIXED_REGISTERS: usize = 84;
+/// The widest slice of the values whose sums one warp can hold.
+const MAX_SLICE: usize = 256;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    rows: usize,
+    columns: usize,
+    teams: usize,
+    stages: usize,
+    resident: usize,
+}
+
+const fn shape(rows: usize, columns: usize, teams: usize, stages: usize, resident: usize) -> Shape {
+    Shape { rows, columns, teams, stages, resident }
+}
+
+/// Best first, for each number of rows.
+const SHAPES: [Shape; 17] = [
+    shape(128, 64, 1, 2, 1),
+    shape(128, 32, 1, 2, 1),
+    shape(64, 64, 1, 2, 2),
+    shape(64, 32, 1, 2, 2),
+    shape(64, 32, 1, 2, 1),
+    shape(64, 16, 1, 2, 1),
+    shape(32, 32, 2, 2, 2),
+    shape(32, 16, 2, 2, 2),
+    shape(32, 16, 2, 2, 1),
+    shape(16, 16, 4, 3, 3),
+    shape(16, 16, 4, 2, 3),
+    shape(16, 16, 4, 3, 2),
+    shape(16, 16, 4, 2, 2),
+    shape(16, 16, 4, 2, 1),
+    shape(16, 16, 2, 2, 1),
+    shape(16, 16, 1, 2, 1),
+    shape(16, 16, 1, 1, 1),
+];
+
+/// Whether only this kernel can serve `spec`, or does so better than one that gives each head its own tiles.
+pub(super) fn suits(spec: &AttentionSpec) -> bool {
+    // With plain tensors, a batch-invariant call must not change its kernel with the number of queries.
+    let few_queries =
+        spec.decode_rows.is_some() && !(spec.dropout || spec.batch_invariant || spec.packed);
+    !spec.backward && (few_queries || (spec.kv_format.is_some() && !spec.is_fp8_prefill()))
+}
+
+pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
+    let spec = request.spec;
+    let most_rows = match spec.decode_rows {
+        // How teams share the keys decides a sum's rounding.
+        _ if spec.batch_invariant => WARP_ROWS,
+        Some(rows) => rows,
+        None if spec.dtype == DType::F32 => 64,
+        None => usize::MAX,
+    };
+    let dev = super::dev::knob("c").map(|k| shape(k[0], k[1], k[2], k[3], k[4]));
+    let shapes = dev.into_iter().chain(SHAPES).filter(|shape| shape.rows <= most_rows);
+    request.first_fit("out", shapes.map(|shape| candidate(spec, shape)))
+}
+
+fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
+    let Shape { rows, columns, teams, stages, resident } = shape;
+    let format = spec.kv_format.or(KvFormat::of(spec.dtype)).unwrap_or(KvFormat::F32);
+    let native = format.code_dtype() == spec.dtype;
+    let slices = spec.value_dim.div_ceil(MAX_SLICE);
+    // A slice's scales must start on a whole word.
+    let slice = spec.value_dim.div_ceil(slices).next_multiple_of(if slices > 1 {
+        2 * KvFormat::BLOCK
+    } else {
+        1
+    });
+    let (head_width, value_width) = (width(spec.head_dim), width(slice));
+    let warps = rows / WARP_ROWS * teams;
+
+    // Step 0 is the loop over keys and step 1 joins the teams. A batch-invariant block may go round again.
+    let codes = |name, width: usize| {
+        let codes = format.codes_per_head(width) * format.code_dtype().size();
+        let bytes = if spec.block_scales { format.bytes_per_head(width) } else { codes };
+        // An odd number of chunks puts neighbouring rows on other banks.
+        let chunks = bytes.div_ceil(CHUNK_BYTES) | 1;
+        floats(name, columns * chunks * CHUNK_BYTES / 4).stages((teams * stages) as u64).live(0..1)
+    };
+    let buffers = vec![
+        matrix("q", spec, rows, head_width).live(0..1 + u64::from(spec.batch_invariant)),
+        codes("k", head_width),
+        codes("v", value_width),
+        matrix("dequantized", spec, if native { 0 } else { columns }, head_width.max(value_width))
+            .stages(teams as u64)
+            .live(0..1),
+        matrix(
+            "weights",
+            spec,
+            if spec.dtype == DType::F32 { warps * WARP_ROWS } else { 0 },
+            columns,
+        )
+        .live(0..1),
+        floats("team_outs", rows * (value_width + 8)).stages(teams as u64).live(1..2),
+        floats("team_weights", 2 * rows * teams).live(1..2),
+        floats("totals", usize::from(spec.batch_invariant) * 3 * rows * value_width),
+    ];
+    let declarations = Declarations::default()
+        .int("HEAD_SIZE", spec.head_dim)
+        .int("VALUE_SIZE", spec.value_dim)
+        .int("HEAD_WIDTH", head_width)
+        .int("VALUE_WIDTH", value_width)
+        .int("TEAMS", teams)
+        .int("QUERY_DTYPE", type_code(if spec.fp8_queries { DType::F8E4M3 } else { spec.dtype }))
+        .int("CODE", type_code(format.code_dtype()))
+        .flag("SCALED", spec.block_scales)
+        .flag("ROTATED", format.is_rotated())
+        .flag("ROPE", spec.rope)
+        .flag("INVARIANT", spec.batch_invariant);
+    let threads = warps * WARP_THREADS;
+    let registers =
+        FIXED_REGISTERS + value_width / 2 + columns / 2 + option_registers(spec, columns / 2);
+    Candidate {
+        source: SOURCE,
+        job: Job::Cache { slices },
+        tiling: Tiling { rows, columns, key_major: false },
+        block: Block { threads, resident },
+        traits: format!("over {format}, {teams}x{} warps, {stages} stages", warps / teams),
+        declarations,
+        buffers,
+        registers: (
+            if super::dev::knob("any").is_some() { 0 } else { registers },
+            (MULTIPROCESSOR_REGISTERS / threads / resident / 8 * 8).min(MAX_REGISTERS),
+        ),
+    }
+}
+
+fn floats(name: &str, count: usize) -> Buffer {
+    Buffer::bytes(name, (count * size_of::<f32>()) as u64).align(CHUNK_BYTES as u64)
+}

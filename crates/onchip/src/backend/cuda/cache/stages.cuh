@@ -1,0 +1,154 @@
+// Streams a cache's keys or values into shared memory for one team of warps, and dequantises them there.
+#pragma once
+#include "matrices.cuh"
+#include "places.cuh"
+
+constexpr int TEAM_THREADS = THREADS / TEAMS;
+// Codes of the kernel's own type are multiplied where they land.
+constexpr bool NATIVE = CODE == DTYPE;
+// A rotation can raise an element by sqrt(32), which f16 must have room for.
+constexpr float HEADROOM = DTYPE == F16 && ROTATED ? 8.f : 1.f;
+
+INLINE int team_thread() { return threadIdx.x % TEAM_THREADS; }
+
+INLINE void sync_team() {
+    static_assert(TEAMS == 1 || TEAM_THREADS == 32 || TEAMS == 2);
+    if constexpr (TEAM_THREADS == 32) __syncwarp();
+    else if (TEAMS == 1 || threadIdx.x < TEAM_THREADS) asm volatile("bar.sync 1, %0;" ::"n"(TEAM_THREADS) : "memory");
+    else asm volatile("bar.sync 2, %0;" ::"n"(TEAM_THREADS) : "memory");
+}
+
+// Threads that copy one row together, and the rows that each has a hand in.
+constexpr int HEAD_CHUNKS = HEAD_WIDTH * code_bits(CODE) / 8 / CHUNK_BYTES;
+constexpr int ACROSS = HEAD_CHUNKS >= 16 ? 8 : HEAD_CHUNKS >= 4 ? 4 : 2, DOWN = TEAM_THREADS / ACROSS;
+constexpr int OWN_ROWS = (COLUMNS + DOWN - 1) / DOWN;
+
+// A thread's first piece of one head's rows. The host sees to it that both strides fit 32 bits.
+struct RowSource {
+    const Rows& rows;
+    const char* own;
+
+    INLINE RowSource(const Rows& rows, int sequence, int head, int skipped, int piece)
+        : rows(rows), own(row_address(rows, sequence, 0, head) + skipped + team_thread() % ACROSS * piece) {}
+
+    INLINE const char* at(u32 page, u32 slot) const { return own + u64(page) * u32(rows.batch_stride) + u64(slot) * u32(rows.token_stride); }
+};
+
+// One head's elements from `first` on, `size` in all.
+struct Source {
+    static constexpr int BLOCK_SCALE_BYTES = SCALED ? 2 * scales_per_block(CODE) : 0;
+    RowSource codes, scales;
+    int code_bytes, scale_bytes;
+
+    INLINE Source(const CacheTensor& tensor, int sequence, int head, int first, int size)
+        : codes(tensor.codes, sequence, head, first * code_bits(CODE) / 8, CHUNK_BYTES),
+          scales(tensor.scales, sequence, head, first / BLOCK * BLOCK_SCALE_BYTES, 4),
+          code_bytes((SCALED ? divide_up(size, BLOCK) * BLOCK : size) * code_bits(CODE) / 8),
+          scale_bytes(divide_up(size, BLOCK) * BLOCK_SCALE_BYTES) {}
+};
+
+// COLUMNS rows, each of WIDTH codes and then their scales.
+template <int WIDTH, u32 BYTES> struct Stage {
+    static constexpr int ROW_BYTES = BYTES / COLUMNS, CODE_BYTES = WIDTH * code_bits(CODE) / 8;
+    static constexpr int BLOCK_SCALE_BYTES = Source::BLOCK_SCALE_BYTES, SCALE_BYTES = WIDTH / BLOCK * BLOCK_SCALE_BYTES;
+    static_assert(NATIVE ? ROW_BYTES == Matrix<WIDTH>::ROW_BYTES : ROW_BYTES >= CODE_BYTES + SCALE_BYTES);
+    u32 offset;
+
+    // Starts copying one row, with zeros after its end or if it is not `present`.
+    INLINE void start_copy(const Source& source, int row, u32 page, u32 slot, bool present) const {
+        const u32 target = shared_address(offset + row * ROW_BYTES);
+        copy<CHUNK_BYTES, CODE_BYTES>(target, source.codes.at(page, slot), source.code_bytes, present);
+        copy<4, SCALE_BYTES>(target + CODE_BYTES, source.scales.at(page, slot), source.scale_bytes, present);
+    }
+
+    // The rows in the kernel's type, at `spare` if they must be converted. A thread takes a block at a time.
+    INLINE Matrix<WIDTH> dequantized(u32 spare) const {
+        if constexpr (NATIVE) return {offset};
+        constexpr int ITEMS = COLUMNS * WIDTH / BLOCK, WORDS = code_bits(CODE);
+        const Matrix<WIDTH> result{spare};
+        _Pragma("unroll 2") for (int start = 0; start < ITEMS; start += TEAM_THREADS) {
+            const u32 item = start + team_thread(), row = item % COLUMNS, block = item / COLUMNS;
+            if (ITEMS % TEAM_THREADS != 0 && item >= ITEMS) break;
+            alignas(16) u32 words[WORDS];
+            UNROLL for (int i = 0; i < WORDS; i += 4) {
+                *reinterpret_cast<uint4*>(words + i) = *shared_pointer<uint4>(offset + row * ROW_BYTES + 4 * (block * WORDS + i));
+            }
+            const u16* scales = shared_pointer<u16>(offset + row * ROW_BYTES + CODE_BYTES + block * BLOCK_SCALE_BYTES);
+            const float scale = SCALED ? widen(scales[0], BF16) / HEADROOM : 1.f, zero = CODE == U8 ? widen(scales[1], BF16) / HEADROOM : 0.f;
+            const auto value = [&](int i) { return dequantize<CODE, DTYPE == F32>(words, i, scale, zero); };
+            const auto word = [&](int i) { return DTYPE == F32 ? __float_as_uint(value(i)) : pack(value(2 * i), value(2 * i + 1), DTYPE); };
+            UNROLL for (int i = 0; i < BLOCK * ELEMENT_BYTES / 4; i += 4) {
+                *shared_pointer<uint4>(result.from(row, block * BLOCK).offset + 4 * i) = {word(i), word(i + 1), word(i + 2), word(i + 3)};
+            }
+        }
+        return result;
+    }
+
+  private:
+    template <int PIECE, int ROOM> INLINE static void copy(u32 target, const char* source, int bytes, bool present) {
+        const int own = team_thread() % ACROSS * PIECE;
+        UNROLL for (int start = 0; start < ROOM; start += ACROSS * PIECE) {
+            if (start + ACROSS * PIECE > ROOM && start + own >= ROOM) break;
+            const int count = !present ? 0 : start + ACROSS * PIECE <= bytes ? PIECE : min(max(bytes - start - own, 0), PIECE);
+            if constexpr (PIECE == CHUNK_BYTES) {
+                asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target + own + start), "l"(source + start), "r"(count) : "memory");
+            } else {
+                asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target + own + start), "l"(source + start), "r"(count) : "memory");
+            }
+        }
+    }
+};
+
+// A team's circle of stages. Teams take turns at blocks of COLUMNS keys.
+struct Stream {
+    static constexpr int STAGES = K_STAGES / TEAMS, STEP = TEAMS * COLUMNS;
+    const Pages& layout;
+    const int team, first_key, end;
+    const Source key_source, value_source;
+    // Without a table, every position finds page 0 of its own sequence here.
+    const int* table;
+    int next;
+    u32 pages[OWN_ROWS];
+
+    INLINE Stream(const CacheAttention& call, int team, int sequence, int head, int first_key, int slice, int start, int end)
+        : layout(call.pages), team(team), first_key(first_key), end(end),
+          key_source(call.k, layout.table.first ? 0 : sequence, head, 0, HEAD_SIZE),
+          value_source(call.v, layout.table.first ? 0 : sequence, head, slice, VALUE_SIZE - slice),
+          table(layout.table.first ? reinterpret_cast<const int*>(element_address(layout.table, 0, 0, sequence, 0)) : call.zero),
+          next(start) {
+        look_ahead();
+        ROLLED for (int stage = 0; stage < STAGES - 1; stage++) start_copies(stage);
+    }
+
+    INLINE Stage<HEAD_WIDTH, K_STAGE_STRIDE> keys(int stage) const { return {K_OFFSET + (team * STAGES + stage) * K_STAGE_STRIDE}; }
+    INLINE Stage<VALUE_WIDTH, V_STAGE_STRIDE> values(int stage) const { return {V_OFFSET + (team * STAGES + stage) * V_STAGE_STRIDE}; }
+
+    // Waits for this stage, and refills the one before it.
+    INLINE void advance_to(int stage) {
+        if constexpr (STAGES == 1) sync_team(), start_copies(0);
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES == 1 ? 0 : STAGES - 2) : "memory");
+        sync_team();
+        if constexpr (STAGES > 1) start_copies(stage == 0 ? STAGES - 1 : stage - 1);
+    }
+
+  private:
+    INLINE static int own_row(int i) { return team_thread() / ACROSS + i * DOWN; }
+
+    // Reads the table a step early, so that no copy waits for it.
+    INLINE void look_ahead() {
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) pages[i] = __ldg(table + (u32(min(next + own_row(i), end - 1)) >> layout.shift));
+    }
+
+    INLINE void start_copies(int stage) {
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+            if (next >= end || (COLUMNS % DOWN != 0 && own_row(i) >= COLUMNS)) break;
+            const bool present = next + own_row(i) < end && pages[i] < layout.count;
+            const u32 page = present ? pages[i] : 0, slot = present ? slot_of(layout, first_key + next + own_row(i)) : 0;
+            keys(stage).start_copy(key_source, own_row(i), page, slot, present);
+            values(stage).start_copy(value_source, own_row(i), page, slot, present);
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
+        next += STEP;
+        look_ahead();
+    }
+};

@@ -1,0 +1,170 @@
+//! The steps of attention over a cache, and of appending to one.
+
+use super::operands::{per_query, rows, strided};
+use super::problem::problem;
+use super::queue::Queue;
+use super::splits::{Splits, Workload};
+use crate::backend::cuda::parameters::{
+    self, CacheAttention, CacheOutputs, CacheTensor, Pages, Pointer, Rotation, Strided,
+};
+use crate::backend::cuda::pass::{CHUNK_BYTES, Pass};
+use crate::backend::cuda::runtime::Function;
+use crate::backend::cuda::support::{self, Support};
+use crate::error::Result;
+use crate::spec::Rope;
+use crate::spec::call::{Forward, Operand};
+use crate::spec::serving::{Addressing, Append};
+use crate::tensor::{KvFormat, Location};
+
+const WARPS: usize = support::THREADS / 32;
+/// Without a table a sequence is one page, longer than any can be.
+const WHOLE_SEQUENCE_SHIFT: i32 = 30;
+
+pub(super) fn attend(
+    queue: &mut Queue<'_>,
+    pass: &Pass,
+    function: Function,
+    slices: usize,
+    call: &Forward,
+) -> Result<()> {
+    let (inputs, serving) = (&call.inputs, call.serving.as_ref());
+    let sizes = inputs.sizes;
+    let addressing = serving.map(|serving| serving.addressing).unwrap_or_default();
+    let block_scales = serving.and_then(|serving| serving.block_scales);
+    let paged = addressing.page_table.is_some();
+    let mut tensor = |codes, side: usize| -> Result<_> {
+        let scales =
+            block_scales.map(|scales| queue.aligned(&scales[side], 4, paged)).transpose()?;
+        Ok(CacheTensor {
+            codes: rows(&queue.aligned(codes, CHUNK_BYTES, paged)?),
+            scales: scales.as_ref().map(rows).unwrap_or_default(),
+        })
+    };
+    let (k, v) = (tensor(&inputs.k, 0)?, tensor(&inputs.v, 1)?);
+
+    let group = sizes.heads / sizes.kv_heads;
+    let heads_per_tile = group.min(pass.tiling.rows);
+    let tokens_per_tile = pass.tiling.rows / heads_per_tile;
+    let offsets = match addressing.token_offsets {
+        Some(offsets) => Some([queue.indices(&offsets)?; 2]),
+        None => queue.offsets(inputs)?,
+    };
+    let (mut schedule, slots) = queue.list_tiles(&sizes, &offsets, tokens_per_tile, false)?;
+    schedule.heads = sizes.kv_heads as u32;
+    let tiles = slots.saturating_mul(sizes.kv_heads * group.div_ceil(heads_per_tile));
+
+    let width = inputs.spec.value_dim.next_multiple_of(KvFormat::BLOCK);
+    let out_rows = call.out.count() / inputs.spec.value_dim;
+    let mut splits = Splits::choose(&Workload {
+        tiles: tiles.saturating_mul(slices),
+        resident_blocks: queue.stream.gpu.multiprocessors * pass.program.block.resident,
+        keys: sizes.keys,
+        partial_bytes: out_rows.saturating_mul(width * size_of::<f32>()),
+        batch_invariant: inputs.spec.batch_invariant,
+    });
+    if let Some(n) = queue.kernels.dev_knob("splits") {
+        splits = Splits { count: n, keys: 256 };
+    } // DEV
+    let problem = problem(inputs, queue.stream.gpu);
+    let partials = if splits.count > 1 { out_rows * splits.count } else { 0 };
+    let outputs = CacheOutputs {
+        out: strided(&call.out),
+        lse: call.lse.as_ref().map(per_query).unwrap_or_default(),
+        sinks: problem.sinks,
+        partial_outs: queue.take(partials * width),
+        partial_weights: queue.take(partials),
+        splits: splits.count as i32,
+        width: width as i32,
+        rotated: serving.is_some_and(|serving| serving.format.is_rotated()).into(),
+    };
+    let parameters = CacheAttention {
+        q: strided(&inputs.q),
+        k,
+        v,
+        pages: pages(queue, &addressing, &inputs.k, sizes.batch)?,
+        problem,
+        schedule,
+        outputs,
+        factors: serving.map(|serving| factors(queue, serving.factors)).unwrap_or_default(),
+        heads_per_tile: heads_per_tile as i32,
+        tokens_per_tile: tokens_per_tile as i32,
+        split_keys: splits.keys as i32,
+        zero: Pointer::new(queue.stream.gpu.blank),
+        rope: rotation(serving.and_then(|serving| serving.rope.as_ref())),
+    };
+    queue.launch(function, [tiles.saturating_mul(splits.count), slices], &parameters)?;
+    let join_blocks =
+        if splits.count > 1 { (out_rows * width / KvFormat::BLOCK).div_ceil(WARPS) } else { 0 };
+    // Loaded even when it is not needed, so that a longer table never causes a compile.
+    queue.launch_support(Support::JoinSplits, join_blocks, &outputs)
+}
+
+pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {
+    let [batch, tokens, heads, _] = call.new[0].shape;
+    let blocks = call.new[0].shape[3].max(call.new[1].shape[3]).div_ceil(KvFormat::BLOCK);
+    let parameters = parameters::Append {
+        sources: call.new.each_ref().map(strided),
+        codes: call.codes.each_ref().map(strided),
+        scales: call.block_scales.map(|scales| scales.each_ref().map(strided)).unwrap_or_default(),
+        factors: factors(queue, call.factors),
+        token_offsets: call
+            .addressing
+            .token_offsets
+            .map(|offsets| queue.indices(&offsets))
+            .transpose()?
+            .unwrap_or_default(),
+        pages: pages(queue, &call.addressing, &call.codes[0], call.batch)?,
+        batch: call.batch as i32,
+        tokens: tokens as i32,
+        heads: heads as i32,
+        blocks: blocks as i32,
+        rotated: call.format.is_rotated().into(),
+        rope: rotation(call.rope.as_ref()),
+    };
+    let warps = if call.batch == 0 { 0 } else { (batch * tokens * heads).saturating_mul(blocks) };
+    queue.launch(queue.kernels.support(Support::Append)?, [warps.div_ceil(WARPS), 2], &parameters)
+}
+
+fn pages(
+    queue: &mut Queue<'_>,
+    addressing: &Addressing,
+    cache: &Operand,
+    batch: usize,
+) -> Result<Pages> {
+    let [count, page_size, ..] = cache.shape;
+    let mut on_device = |indices: Option<Operand>| {
+        indices.map(|indices| queue.indices(&indices)).transpose().map(Option::unwrap_or_default)
+    };
+    let lengths = on_device(addressing.lengths)?;
+    // The kernel steps along a table's row by whole numbers.
+    let table = match addressing.page_table {
+        Some(table) if table.location != Location::Host => {
+            strided(&queue.aligned(&table, size_of::<i32>(), false)?)
+        }
+        table => on_device(table)?,
+    };
+    let (count, shift, capacity) = match addressing.page_table {
+        Some(table) => {
+            (count.min(i32::MAX as usize), page_size.ilog2() as i32, table.shape[3] * page_size)
+        }
+        None => (batch, WHOLE_SEQUENCE_SHIFT, page_size),
+    };
+    Ok(Pages { table, lengths, count: count as i32, shift, capacity: capacity as i32 })
+}
+
+pub(super) fn factors<const N: usize>(
+    queue: &Queue<'_>,
+    factors: [Option<Operand>; N],
+) -> [Strided; N] {
+    factors.map(|factors| super::problem::optional(&factors, queue.stream.gpu))
+}
+
+fn rotation(rope: Option<&Rope>) -> Rotation {
+    let mut rotation = Rotation::default();
+    if let Some(rope) = rope {
+        rotation.turns.0[..rope.turns.len()].copy_from_slice(&rope.turns);
+        (rotation.pairs, rotation.interleaved, rotation.gain) =
+            (rope.turns.len() as i32, rope.interleaved.into(), rope.gain);
+    }
+    rotation
+}
