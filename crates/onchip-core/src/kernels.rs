@@ -4,10 +4,11 @@
 use core::ops::Range;
 
 use crate::attention::{backward, bias_gradient, forward, merge, residuals};
+use crate::cache::append;
 use crate::simd::{self, Simd};
 use crate::{
-    BiasPatch, Block, Gradients, Outputs, Partial, Sequence, Tensor, TensorMut, Tiling, Turns,
-    Upstream, ceiling,
+    BiasPatch, Block, Gradients, KvMut, NewTokens, Outputs, Partial, Sequence, Tensor, TensorMut,
+    Tiling, Turns, Upstream, ceiling,
 };
 
 /// An instruction set that has kernels in this build.
@@ -119,7 +120,7 @@ impl Kernels {
     }
 
     /// [`forward`](Self::forward) for a block that has only a share of the keys. It writes its rows of
-    /// share number `share.1` in `share.0`, which is f32 `[rows, kv_heads * shares, value_dim + 2]`.
+    /// share number `share.1` in `share.0`, which is f32 `[rows, kv_heads * shares, padded value_dim + 2]`.
     pub fn forward_share(
         self,
         sequence: &Sequence<'_>,
@@ -217,6 +218,17 @@ impl Kernels {
     /// Writes every head of `queries` in `merged`: the result over the keys of all the parts.
     pub fn merge(self, parts: &[Partial<'_>], queries: Range<usize>, merged: &Outputs<'_>) {
         dispatch!(self, |s| merge::run(s, parts, queries, merged));
+    }
+
+    /// Writes the rows of `heads` for a sequence's new tokens, given [`NewTokens::scratch`] floats.
+    pub fn append(
+        self,
+        new: &NewTokens<'_>,
+        heads: Range<usize>,
+        cache: &KvMut<'_>,
+        scratch: &mut [f32],
+    ) {
+        dispatch!(self, |s| append::run(s, new, heads, cache, scratch));
     }
 
     /// Does nothing but multiply and add, and returns the number of floating-point operations.

@@ -27,6 +27,7 @@
 
 mod attention;
 mod band;
+mod cache;
 mod ceiling;
 mod dots;
 mod dropout;
@@ -34,6 +35,7 @@ mod kernels;
 mod lookahead;
 mod math;
 mod product;
+mod rope;
 mod simd;
 mod tensor;
 mod tile;
@@ -43,6 +45,8 @@ pub use attention::{
     needs_residuals,
 };
 pub use band::{Align, Band};
+pub use cache::{Kv, KvMut, NewTokens, Pages};
 pub use dropout::{Dropout, DropoutStream};
 pub use kernels::{Family, Kernels};
+pub use rope::Rope;
 pub use tensor::{Element, Format, Tensor, TensorMut};

@@ -7,7 +7,7 @@ use crate::simd::Simd;
 
 const CACHE_LINE: usize = 64;
 /// Main memory is fastest when it is read upwards in several places at once.
-const STREAMS: usize = 4;
+pub(crate) const STREAMS: usize = 4;
 /// The bytes that one step asks for.
 pub(crate) const STEP_BYTES: usize = STREAMS * CACHE_LINE;
 
@@ -16,30 +16,33 @@ pub(crate) const STEP_BYTES: usize = STREAMS * CACHE_LINE;
 pub(crate) struct Run {
     /// The next line of the first stream.
     line: *const u8,
-    /// The bytes from one stream to the next.
-    apart: isize,
+    /// The bytes from the first stream to each.
+    apart: [isize; STREAMS],
     lines_left_in_row: usize,
     lines_in_row: usize,
     /// The bytes from the end of one row's lines to the next row.
     gap: isize,
     steps_left: usize,
+    /// Calls of `step` that do nothing after each that does something, and those still to come.
+    pause: (u8, u8),
 }
 
 impl Run {
     pub const EMPTY: Self = Self {
         line: core::ptr::null(),
-        apart: 0,
+        apart: [0; STREAMS],
         lines_left_in_row: 0,
         lines_in_row: 0,
         gap: 0,
         steps_left: 0,
+        pause: (0, 0),
     };
 
-    /// `rows` rows of `bytes` bytes that start `pitch` bytes apart.
+    /// From each of `firsts`, `rows` rows of `bytes` bytes that start `pitch` bytes apart.
     #[inline]
-    pub fn new(first: *const u8, pitch: isize, rows: usize, bytes: usize) -> Self {
-        let rows = rows.div_ceil(STREAMS);
-        let apart = pitch.wrapping_mul(rows as isize);
+    pub fn new(firsts: [*const u8; STREAMS], pitch: isize, rows: usize, bytes: usize) -> Self {
+        let (first, apart) =
+            (firsts[0], firsts.map(|first| first.addr().wrapping_sub(firsts[0].addr()) as isize));
         let (rows, lines) = match pitch == bytes as isize {
             true => (1, (rows * bytes).div_ceil(CACHE_LINE)),
             false => (rows, (first.addr() % CACHE_LINE + bytes).div_ceil(CACHE_LINE)),
@@ -51,6 +54,19 @@ impl Run {
             lines_in_row: lines,
             gap: pitch.wrapping_sub((lines * CACHE_LINE) as isize),
             steps_left: rows * lines,
+            pause: (0, 0),
+        }
+    }
+
+    /// For a reader that steps by the f32s that it reads, where each was made from this many bits.
+    pub fn widened_from(self, bits: usize) -> Self {
+        Self { pause: ((32 / bits - 1) as u8, 0), ..self }
+    }
+
+    /// Asks for all that is left.
+    pub fn finish<S: Simd>(mut self, s: S) {
+        while self.steps_left > 0 {
+            self.step(s);
         }
     }
 
@@ -60,8 +76,14 @@ impl Run {
         if self.steps_left == 0 {
             return;
         }
-        for stream in 0..STREAMS as isize {
-            s.prefetch(self.line.wrapping_offset(stream.wrapping_mul(self.apart)));
+        if self.pause.1 > 0 {
+            self.pause.1 -= 1;
+            return;
+        }
+        self.pause.1 = self.pause.0;
+        s.prefetch(self.line);
+        for &apart in &self.apart[1..] {
+            s.prefetch(self.line.wrapping_offset(apart));
         }
         self.line = self.line.wrapping_add(CACHE_LINE);
         self.steps_left -= 1;

@@ -6,7 +6,8 @@ use core::ops::Range;
 
 use half::{bf16, f16};
 
-use crate::lookahead::Run;
+use crate::cache::codec;
+use crate::lookahead::{Run, STREAMS};
 use crate::simd::Simd;
 
 /// How an element is stored.
@@ -21,15 +22,40 @@ pub enum Format {
     BF16,
     /// One byte that reads as what a mask adds to a score: 0 if it is set, and -inf if not.
     Mask,
+    /// 8-bit floats with 4 bits of exponent, NaN and no infinity.
+    E4M3,
+    /// 8-bit floats with 5 bits of exponent.
+    E5M2,
+    /// Signed codes.
+    I8,
+    /// Signed codes.
+    I16,
+    /// A byte of two unsigned codes, the first in its low half.
+    U4,
 }
 
 impl Format {
-    const fn size(self) -> usize {
+    pub(crate) const fn size(self) -> usize {
         match self {
             Self::F32 => 4,
-            Self::F16 | Self::BF16 => 2,
-            Self::Mask => 1,
+            Self::F16 | Self::BF16 | Self::I16 => 2,
+            Self::Mask | Self::E4M3 | Self::E5M2 | Self::I8 | Self::U4 => 1,
         }
+    }
+
+    /// The bits of one number.
+    pub(crate) const fn bits(self) -> usize {
+        if matches!(self, Self::U4) { 4 } else { 8 * self.size() }
+    }
+
+    /// Whether keys and values in it are read in blocks of codes.
+    pub(crate) const fn is_coded(self) -> bool {
+        !matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::Mask)
+    }
+
+    /// The size of head that a [`Tiling`](crate::Tiling) must allow for keys or values of `size` elements.
+    pub const fn padded(self, size: usize) -> usize {
+        if self.is_coded() { size.next_multiple_of(codec::BLOCK) } else { size }
     }
 }
 
@@ -66,7 +92,7 @@ pub(crate) unsafe fn read_vector<S: Simd, E: Element>(s: S, from: *const E) -> S
             Format::F32 => s.read_f32(from.cast()),
             Format::F16 => s.read_f16(from.cast()),
             Format::BF16 => s.read_bf16(from.cast()),
-            Format::Mask => unreachable!("a mask is not read as vectors"),
+            _ => unreachable!("only floats are read as vectors"),
         }
     }
 }
@@ -127,7 +153,7 @@ impl<'a> Tensor<'a> {
 
     /// Where the elements `columns` of a row start, once they are known to exist.
     #[inline(always)]
-    fn address(&self, (token, head): (usize, usize), columns: Range<usize>) -> *mut u8 {
+    pub(crate) fn address(&self, (token, head): (usize, usize), columns: Range<usize>) -> *mut u8 {
         assert!(token < self.shape[0] && head < self.shape[1] && columns.end <= self.shape[2]);
         let [tokens, heads, step] = self.steps;
         let offset =
@@ -136,8 +162,23 @@ impl<'a> Tensor<'a> {
     }
 
     #[inline(always)]
-    fn has_dense_rows(&self) -> bool {
+    pub(crate) fn has_dense_rows(&self) -> bool {
         self.steps[2] == self.format.size() as isize
+    }
+
+    /// The bytes from one column to the next.
+    #[inline(always)]
+    pub(crate) fn column_step(&self) -> isize {
+        self.steps[2]
+    }
+
+    /// The same shape, so many elements further on.
+    ///
+    /// # Safety
+    /// Those elements must be as valid as these.
+    #[inline(always)]
+    pub(crate) unsafe fn moved(self, elements: isize) -> Self {
+        Self { first: self.first.wrapping_offset(elements * self.format.size() as isize), ..self }
     }
 
     /// One element of the row `(token, head)`.
@@ -163,6 +204,7 @@ impl<'a> Tensor<'a> {
                     to.iter_mut().zip(bytes).for_each(|(to, &byte)| *to = mask_term(byte));
                     to.len()
                 }
+                _ => 0,
             };
             if done < to.len() {
                 let rest = from.offset(done as isize * self.steps[2]);
@@ -190,29 +232,43 @@ impl<'a> Tensor<'a> {
     /// Some rows, for prefetching. Of heads that do not lie side by side, only the first is taken.
     #[inline]
     pub(crate) fn run(&self, tokens: Range<usize>, heads: Range<usize>) -> Run {
-        if tokens.is_empty() || !self.has_dense_rows() {
+        if tokens.is_empty() {
             return Run::EMPTY;
         }
-        let count = if self.has_heads_side_by_side() { heads.len() } else { 1 };
-        let first = self.address((tokens.start, heads.start), 0..0);
-        Run::new(first, self.steps[0], tokens.len(), count * self.shape[2] * self.format.size())
+        let (first, each) =
+            (self.address((tokens.start, heads.start), 0..0), tokens.len().div_ceil(STREAMS));
+        let stream = |index: usize| {
+            first.wrapping_offset(self.steps[0].wrapping_mul((index * each) as isize)).cast_const()
+        };
+        self.run_from(core::array::from_fn(stream), each, heads.len())
     }
 
-    /// The rows `tokens` of one head where they lie, if they are whole vectors of `E`.
-    pub(crate) fn rows<S: Simd, E: Element>(
+    /// As [`run`](Self::run), for so many tokens from each of several rows.
+    #[inline]
+    pub(crate) fn run_from(
         &self,
-        tokens: Range<usize>,
-        head: usize,
-    ) -> Option<Rows<'a, E>> {
-        let columns = self.shape[2];
-        let fits = self.format == E::FORMAT && self.has_dense_rows();
-        (fits && columns.is_multiple_of(S::LANES) && tokens.end <= self.shape[0]).then(|| Rows {
-            first: self.address((tokens.start, head), 0..columns).cast_const().cast(),
+        firsts: [*const u8; STREAMS],
+        tokens: usize,
+        heads: usize,
+    ) -> Run {
+        let columns = self.shape[2] * if self.has_heads_side_by_side() { heads } else { 1 };
+        match self.has_dense_rows() || columns == 1 {
+            true => Run::new(firsts, self.steps[0], tokens, columns * self.format.size()),
+            false => Run::EMPTY,
+        }
+    }
+
+    /// The rows `tokens` of one head where they lie. They must be dense, and of `E`.
+    #[inline(always)]
+    pub(crate) fn rows<E: Element>(&self, tokens: Range<usize>, head: usize) -> Rows<'a, E> {
+        assert!(self.format == E::FORMAT && self.has_dense_rows() && tokens.end <= self.shape[0]);
+        Rows {
+            first: self.address((tokens.start, head), 0..self.shape[2]).cast_const().cast(),
             pitch: self.steps[0] / size_of::<E>() as isize,
             count: tokens.len(),
-            columns,
+            columns: self.shape[2],
             borrow: PhantomData,
-        })
+        }
     }
 }
 
@@ -247,6 +303,12 @@ impl<'a> TensorMut<'a> {
     /// The number of tokens, heads and columns.
     pub fn shape(&self) -> [usize; 3] {
         self.0.shape
+    }
+
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts).
+    pub(crate) unsafe fn over(tensor: Tensor<'a>) -> Self {
+        Self(tensor)
     }
 
     /// For reading back what has been written.
@@ -361,6 +423,8 @@ unsafe fn read_one(format: Format, from: *const u8) -> f32 {
             Format::F16 => (*from.cast::<f16>()).to_f32_const(),
             Format::BF16 => f32::from_bits(u32::from(*from.cast::<u16>()) << 16),
             Format::Mask => mask_term(*from),
+            Format::E4M3 => 256.0 * f16::from_bits(codec::e4m3_to_small_f16(*from)).to_f32_const(),
+            _ => unreachable!("only keys and values are stored in this format"),
         }
     }
 }
@@ -387,7 +451,7 @@ unsafe fn scatter(format: Format, to: *mut u8, step: isize, from: &[f32]) {
                 Format::F32 => to.cast::<f32>().write(value),
                 Format::F16 => to.cast::<f16>().write(f16::from_f32_const(value)),
                 Format::BF16 => to.cast::<u16>().write(round_to_bf16(value)),
-                Format::Mask => to.write(u8::from(value != f32::NEG_INFINITY)),
+                _ => unreachable!("results are floats"),
             }
         }
     }

@@ -5,12 +5,13 @@ use super::rows::Span;
 use super::scores::Scorer;
 use super::sequence::pieces;
 use super::{Block, Sequence, Tiling};
+use crate::cache::codec;
 use crate::lookahead::{Lookahead, Run};
 use crate::math::exp;
 use crate::product::{self, Extent, add_streamed, add_transposed};
 use crate::simd::{MAX_LANES, Simd};
 use crate::tile::{Arena, Tile};
-use crate::{Tensor, TensorMut};
+use crate::{Kv, TensorMut};
 
 /// The keys in a tile when a head's rows fit in one vector, so that reading is most of the work. So few
 /// stay cached from their prefetch to their use, even if their stride sends them all to the same sets.
@@ -70,8 +71,8 @@ impl<'a> Workspace<'a> {
             self.scorer.load(s, sequence, rows);
             queries = rows.queries();
         }
-        let tile_keys =
-            if sequence.rows() <= MAX_LANES { tiling.keys.min(STREAMED_KEYS) } else { tiling.keys };
+        let is_short = sequence.rows() <= MAX_LANES && !sequence.batch_invariant;
+        let tile_keys = if is_short { tiling.keys.min(STREAMED_KEYS) } else { tiling.keys };
         let rows = block.rows.len();
         let products = product::blocks::<S>(tile_keys, rows)
             + product::blocks::<S>(rows, sequence.value_dim());
@@ -85,8 +86,11 @@ impl<'a> Workspace<'a> {
             let next = tile.end..seen.end.min(tile.end + tile_keys);
             for (kv_head, rows) in heads.clone() {
                 if !side_by_side || kv_head == block.kv_heads.start {
-                    let run =
-                        |tensor: &Tensor<'_>| tensor.run(next.clone(), kv_head..kv_head + fetched);
+                    let run = |kv: &Kv<'_>| {
+                        let run = kv.run(s, next.clone(), kv_head..kv_head + fetched);
+                        let streams_a_copy = sequence.has_few_rows() && !kv.reads_in_place::<S>();
+                        if streams_a_copy { run.widened_from(kv.format().bits()) } else { run }
+                    };
                     let values = if next.is_empty() { out } else { run(&sequence.v) };
                     self.scorer.ahead =
                         Lookahead::new(run(&sequence.k), values, products * fetched);
@@ -110,14 +114,12 @@ impl<'a> Workspace<'a> {
         let (weights, decays) = (self.scores.rows_from(0), Some(&*self.state.decays));
         let (out, ahead) = (&mut self.state.values.below(strip.offset), &mut self.scorer.ahead);
         if sequence.has_few_rows() {
-            with_rows!(self.v.in_place(s, &sequence.v, visit), |v| add_streamed(
-                s,
-                extent,
-                (weights, v),
-                out,
-                decays,
-                ahead
-            ));
+            self.v.in_place(s, &sequence.v, visit, |source, places| {
+                let (extent, weights) =
+                    (Extent { depth: places.len(), ..extent }, self.scores.rows_from(places.start));
+                let decays = decays.filter(|_| places.start == 0);
+                with_rows!(source, |v| add_streamed(s, extent, (weights, v), out, decays, ahead));
+            });
         } else {
             let v = self.v.copied(s, &sequence.v, visit);
             add_transposed(s, extent, (weights, v), out, decays, ahead);
@@ -207,6 +209,8 @@ impl<'a> State<'a> {
         outputs: &Outputs<'_>,
     ) {
         let columns = sequence.value_dim();
+        let factor =
+            rows.rows().next().map_or(1.0, |(_, head)| sequence.factor(2, head / sequence.group()));
         s.enter(
             #[inline(always)]
             || {
@@ -219,10 +223,13 @@ impl<'a> State<'a> {
                     let (total, values) = (self.totals[index], self.values.row_mut(index));
                     let divisor = s.splat(total / decay);
                     for at in s.steps(columns) {
-                        let mean = s.div(s.load(values, at), divisor);
+                        let mean = s.mul(s.div(s.load(values, at), divisor), s.splat(factor));
                         s.store(values, at, if saw_nothing { s.zero() } else { mean });
                     }
-                    outputs.out.write(s, row, 0, &values[..columns]);
+                    if sequence.v.is_rotated() {
+                        codec::rotate(&mut values[..columns]);
+                    }
+                    outputs.out.write(s, row, 0, &values[..sequence.v.shape()[2]]);
                     if let Some(lse) = &outputs.lse {
                         lse.set(row, 0, self.maxima[index] + libm::logf(total));
                     }

@@ -5,10 +5,10 @@ use core::ops::Range;
 use half::{bf16, f16};
 
 use super::Tiling;
-
 use crate::simd::Simd;
-use crate::tensor::{Format, Rows, Tensor};
+use crate::tensor::Rows;
 use crate::tile::{Arena, Tile};
+use crate::{Format, Kv};
 
 /// Rows of any float type.
 pub(super) enum Source<'a> {
@@ -57,28 +57,37 @@ impl<'a> KeyTile<'a> {
         self.held = (0, 0..0);
     }
 
-    pub fn copied<S: Simd>(&mut self, s: S, tensor: &Tensor<'_>, visit: &Visit) -> Rows<'_, f32> {
+    pub fn copied<S: Simd>(&mut self, s: S, kv: &Kv<'_>, visit: &Visit) -> Rows<'_, f32> {
         let wanted = (visit.kv_head, visit.tile.clone());
         if self.held != wanted {
-            self.tile.load(s, tensor, visit.tile.clone().map(|token| (token, visit.kv_head)));
+            kv.load(s, visit.tile.clone(), visit.kv_head, &mut self.tile);
             self.held = wanted;
         }
         self.tile.rows_from(visit.keys.start - visit.tile.start)
     }
 
     /// For rows that are read only once or twice: a copy is made only if their layout calls for one.
-    pub fn in_place<'s, S: Simd>(
-        &'s mut self,
+    ///
+    /// `work` gets them a page at a time, with their places among the visit's keys.
+    #[inline(always)]
+    pub fn in_place<S: Simd>(
+        &mut self,
         s: S,
-        tensor: &Tensor<'s>,
+        kv: &Kv<'_>,
         visit: &Visit,
-    ) -> Source<'s> {
-        let (keys, head) = (visit.keys.clone(), visit.kv_head);
-        let direct = match tensor.format() {
-            Format::F16 => tensor.rows::<S, f16>(keys, head).map(Source::F16),
-            Format::BF16 => tensor.rows::<S, bf16>(keys, head).map(Source::BF16),
-            _ => tensor.rows::<S, f32>(keys, head).map(Source::F32),
-        };
-        direct.unwrap_or_else(|| Source::F32(self.copied(s, tensor, visit)))
+        mut work: impl FnMut(Source<'_>, Range<usize>),
+    ) {
+        if !kv.reads_in_place::<S>() {
+            return work(Source::F32(self.copied(s, kv, visit)), 0..visit.keys.len());
+        }
+        for stretch in kv.stretches(visit.keys.clone()) {
+            let places = stretch.skipped..stretch.skipped + stretch.slots.len();
+            let source = match kv.format() {
+                Format::F16 => Source::F16(stretch.codes.rows(stretch.slots, visit.kv_head)),
+                Format::BF16 => Source::BF16(stretch.codes.rows(stretch.slots, visit.kv_head)),
+                _ => Source::F32(stretch.codes.rows(stretch.slots, visit.kv_head)),
+            };
+            work(source, places);
+        }
     }
 }

@@ -109,20 +109,11 @@ impl<'a> Columns<'a> {
         Self { tile: arena.tile(tiling.rows.div_ceil(strip) * height, strip), strip, height }
     }
 
-    /// Copies `block` in by way of `staging`. Spare lanes get zeros.
-    pub fn load<S: Simd>(
-        &mut self,
-        s: S,
-        tensor: &Tensor<'_>,
-        block: Span,
-        staging: &mut Tile<'_>,
-    ) {
-        for lanes in block.parts(S::LANES) {
-            staging.load(s, tensor, lanes.rows());
-            staging.fill(lanes.len..S::LANES, 0.0);
-            let mut strip = self.tile.below(lanes.offset / self.strip * self.height);
-            strip.set_columns(s, lanes.offset % self.strip, staging, tensor.shape()[2]);
-        }
+    /// Takes in a vector's worth of rows, `length` long, from the top of `staging`. Spare lanes get zeros.
+    pub fn set<S: Simd>(&mut self, s: S, lanes: Span, staging: &mut Tile<'_>, length: usize) {
+        staging.fill(lanes.len..S::LANES, 0.0);
+        let (mut strip, lane) = self.around(lanes);
+        strip.set_columns(s, lane, staging, length);
     }
 
     pub fn strip(&self, strip: Span) -> Rows<'_, f32> {

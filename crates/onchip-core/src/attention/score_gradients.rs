@@ -73,11 +73,18 @@ impl<'a> ScoreGradients<'a> {
         upstream: &Upstream<'_>,
         block: Span,
     ) {
+        let is_plain = sequence.rope.is_none() && sequence.factors.iter().all(Option::is_none);
+        assert!(
+            is_plain && !sequence.k.format().is_coded() && !sequence.v.format().is_coded(),
+            "a cache has no backward pass"
+        );
         self.v.clear();
         self.scorer.load(s, sequence, block);
         let (staging, length) = (&mut self.scorer.staging, sequence.value_dim());
-        self.d_out.load(s, &upstream.d_out, block, staging);
+
         for lanes in block.parts(S::LANES) {
+            staging.load(s, &upstream.d_out, lanes.rows());
+            self.d_out.set(s, lanes, staging, length);
             staging.load(s, &upstream.out, lanes.rows());
             staging.fill(lanes.len..S::LANES, 0.0);
             self.out.set_columns(s, 0, staging, length);

@@ -8,10 +8,12 @@ use super::sequence::FEW_ROWS;
 use super::terms::Terms;
 use super::{Sequence, Tiling};
 use crate::DropoutStream;
+use crate::cache::codec;
 use crate::dots::dot_rows;
 use crate::lookahead::Lookahead;
 use crate::math::tanh;
 use crate::product::{Extent, Then, multiply};
+use crate::rope::Angles;
 use crate::simd::{MAX_LANES, Simd};
 use crate::tile::{Arena, Tile};
 
@@ -22,6 +24,7 @@ pub(super) struct Scorer<'a> {
     /// The queries of each strip as they are, when there are few.
     few_q: Tile<'a>,
     pub k: KeyTile<'a>,
+    angles: Angles<'a>,
     terms: Terms<'a>,
     pub ahead: Lookahead,
     /// A vector's worth of rows on their way to being transposed.
@@ -42,6 +45,7 @@ impl<'a> Scorer<'a> {
             q: Columns::new(tiling, tiling.head_dim, arena),
             few_q: arena.tile(rows / tiling.strip * FEW_ROWS, tiling.head_dim),
             k: KeyTile::new(tiling, tiling.head_dim, arena),
+            angles: Angles::new(tiling.head_dim, arena),
             terms: Terms::new(tiling, arena),
             ahead: Lookahead::NONE,
             staging: arena.tile(MAX_LANES, tiling.head_dim.max(tiling.value_dim)),
@@ -55,13 +59,13 @@ impl<'a> Scorer<'a> {
     pub fn load<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, block: Span) {
         self.k.clear();
         if sequence.has_few_rows() {
-            self.few_q.below(block.offset / self.strip * FEW_ROWS).load(
-                s,
-                &sequence.q,
-                block.rows(),
-            );
+            let tile = &mut self.few_q.below(block.offset / self.strip * FEW_ROWS);
+            load_queries(s, sequence, block, &mut self.angles, tile);
         } else {
-            self.q.load(s, &sequence.q, block, &mut self.staging);
+            for lanes in block.parts(S::LANES) {
+                load_queries(s, sequence, lanes, &mut self.angles, &mut self.staging);
+                self.q.set(s, lanes, &mut self.staging, sequence.head_dim());
+            }
         }
         let spare = block.indices().end..block.indices().end.next_multiple_of(S::LANES);
         self.positions[spare.clone()].fill(0.0);
@@ -117,12 +121,18 @@ impl<'a> Scorer<'a> {
         scores: &mut Tile<'_>,
         cap_slopes: Option<&mut Tile<'_>>,
     ) {
-        let (keys, scale) = (&visit.keys, sequence.scale);
+        let (keys, scale) = (
+            &visit.keys,
+            sequence.scale * sequence.factor(0, visit.kv_head) * sequence.factor(1, visit.kv_head),
+        );
         let extent = Extent { rows: keys.len(), columns: strip.len, depth: sequence.head_dim() };
         if sequence.has_few_rows() {
             let q = self.few_q.rows_from(strip.offset / self.strip * FEW_ROWS);
-            with_rows!(self.k.in_place(s, &sequence.k, visit), |k| {
-                dot_rows(s, extent, (k, q), scale, scores, &mut self.ahead.keys)
+            self.k.in_place(s, &sequence.k, visit, |source, places| {
+                let (extent, scores) =
+                    (Extent { rows: places.len(), ..extent }, &mut scores.below(places.start));
+                let ahead = &mut self.ahead.keys;
+                with_rows!(source, |k| dot_rows(s, extent, (k, q), scale, scores, ahead));
             });
         } else {
             let k = self.k.copied(s, &sequence.k, visit);
@@ -247,6 +257,34 @@ impl<'a> Scorer<'a> {
                 }
             },
         );
+    }
+}
+
+/// Copies queries in, turned as the keys were before they were stored.
+fn load_queries<S: Simd>(
+    s: S,
+    sequence: &Sequence<'_>,
+    rows: Span,
+    angles: &mut Angles<'_>,
+    tile: &mut Tile<'_>,
+) {
+    tile.load(s, &sequence.q, rows.rows());
+    if sequence.rope.is_none() && !sequence.k.format().is_coded() {
+        return;
+    }
+    let diagonal = sequence.band.diagonal(sequence.queries(), sequence.keys());
+    for (index, (query, _)) in rows.rows().enumerate() {
+        let row = &mut tile.row_mut(index)[..sequence.head_dim()];
+        row[sequence.q.shape()[2]..].fill(0.0);
+        if let Some(rope) = &sequence.rope {
+            angles.turn(s, rope, query as i64 + diagonal, row);
+        }
+        if sequence.k.is_rotated() {
+            s.enter(
+                #[inline(always)]
+                || codec::rotate(row),
+            );
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::Tiling;
-use crate::{Band, Dropout, Tensor, TensorMut};
+use crate::{Band, Dropout, Kv, Rope, Tensor, TensorMut};
 
 /// With no more rows than this, lanes run along the head and not across the queries.
 pub(super) const FEW_ROWS: usize = 8;
@@ -15,9 +15,9 @@ pub struct Sequence<'a> {
     /// `[queries, heads, head_dim]`.
     pub q: Tensor<'a>,
     /// `[keys, kv_heads, head_dim]`.
-    pub k: Tensor<'a>,
+    pub k: Kv<'a>,
     /// `[keys, kv_heads, value_dim]`.
-    pub v: Tensor<'a>,
+    pub v: Kv<'a>,
     /// Multiplies `q.k`.
     pub scale: f32,
     /// The causal mask and the window.
@@ -34,6 +34,12 @@ pub struct Sequence<'a> {
     pub sinks: Option<Tensor<'a>>,
     /// The dropout, and this sequence's place in its batch.
     pub dropout: Option<(Dropout, u32)>,
+    /// Turns each query by the position of the key on its diagonal. Forward only.
+    pub rope: Option<Rope<'a>>,
+    /// What `q`, `k` and `v` are multiplied by, each `[1, kv_heads, 1]`. Forward only.
+    pub factors: [Option<Tensor<'a>>; 3],
+    /// Rounds each row as if it were one of many, so that its bits do not depend on the other queries.
+    pub batch_invariant: bool,
 }
 
 /// What one call of a kernel works on.
@@ -50,11 +56,11 @@ pub struct Block {
 
 impl<'a> Sequence<'a> {
     /// Every query attends to every key.
-    pub fn new(q: Tensor<'a>, k: Tensor<'a>, v: Tensor<'a>, scale: f32) -> Self {
+    pub fn new(q: Tensor<'a>, k: impl Into<Kv<'a>>, v: impl Into<Kv<'a>>, scale: f32) -> Self {
         Self {
             q,
-            k,
-            v,
+            k: k.into(),
+            v: v.into(),
             scale,
             band: Band::default(),
             softcap: None,
@@ -63,6 +69,9 @@ impl<'a> Sequence<'a> {
             alibi_slopes: None,
             sinks: None,
             dropout: None,
+            rope: None,
+            factors: [None; 3],
+            batch_invariant: false,
         }
     }
 
@@ -86,12 +95,13 @@ impl<'a> Sequence<'a> {
         self.k.shape()[0]
     }
 
+    /// With the padding of a quantised head, as is `value_dim`.
     pub(super) fn head_dim(&self) -> usize {
-        self.q.shape()[2]
+        self.k.width()
     }
 
     pub(super) fn value_dim(&self) -> usize {
-        self.v.shape()[2]
+        self.v.width()
     }
 
     /// The query heads that share a KV head.
@@ -106,7 +116,13 @@ impl<'a> Sequence<'a> {
 
     /// Decided for the whole sequence, so that every pass rounds a score in the same way.
     pub(super) fn has_few_rows(&self) -> bool {
-        self.rows() <= FEW_ROWS
+        self.rows() <= FEW_ROWS && !self.batch_invariant
+    }
+
+    /// The factor of `q`, `k` or `v`, by its place in `factors`.
+    #[inline]
+    pub(super) fn factor(&self, tensor: usize, kv_head: usize) -> f32 {
+        self.factors[tensor].as_ref().map_or(1.0, |factors| factors.get((0, kv_head), 0))
     }
 
     /// Where the shares of one KV head lie along the middle axis of `shares`.

@@ -93,6 +93,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> __m256 {
+        // SAFETY: as above.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_i16(self, from: *const i16) -> __m256 {
+        // SAFETY: as above.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: __m256) {
         // SAFETY: as above.
         unsafe { _mm256_storeu_ps(to, value) }

@@ -93,6 +93,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> __m512 {
+        // SAFETY: as above.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_i16(self, from: *const i16) -> __m512 {
+        // SAFETY: as above.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: __m512) {
         // SAFETY: as above.
         unsafe { _mm512_storeu_ps(to, value) }

@@ -68,6 +68,12 @@ pub(crate) trait Simd: Copy {
     /// As for [`read_f32`](Self::read_f32).
     unsafe fn read_bf16(self, from: *const bf16) -> Self::Vector;
     /// # Safety
+    /// As for [`read_f32`](Self::read_f32).
+    unsafe fn read_i8(self, from: *const i8) -> Self::Vector;
+    /// # Safety
+    /// As for [`read_f32`](Self::read_f32).
+    unsafe fn read_i16(self, from: *const i16) -> Self::Vector;
+    /// # Safety
     /// `LANES` elements at `to` must be writable.
     unsafe fn write_f32(self, to: *mut f32, value: Self::Vector);
     /// Rounds to the nearest, ties to even.

@@ -92,6 +92,21 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> float32x4_t {
+        // SAFETY: as above.
+        unsafe {
+            let bytes = vreinterpret_s8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned()));
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_i16(self, from: *const i16) -> float32x4_t {
+        // SAFETY: as above.
+        unsafe { vcvtq_f32_s32(vmovl_s16(vld1_s16(from))) }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: float32x4_t) {
         // SAFETY: as above.
         unsafe { vst1q_f32(to, value) }

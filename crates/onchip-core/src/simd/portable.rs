@@ -107,6 +107,18 @@ impl<const LANES: usize, const PANEL: usize> Simd for Portable<LANES, PANEL> {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(self, from: *const i8) -> Self::Vector {
+        // SAFETY: as above.
+        unsafe { from.cast::<[i8; LANES]>().read().map(f32::from) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_i16(self, from: *const i16) -> Self::Vector {
+        // SAFETY: as above.
+        unsafe { from.cast::<[i16; LANES]>().read().map(f32::from) }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: Self::Vector) {
         // SAFETY: as above.
         unsafe { to.cast::<Self::Vector>().write(value) }

@@ -11,6 +11,7 @@ use onchip_core::{
     BiasPatch, Gradients, InOrder, Sequence, TensorMut, Turns, Upstream, needs_residuals,
 };
 
+use super::batch::Batch;
 use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::{Load, Tasks};
@@ -28,11 +29,18 @@ const LEAST_BLOCKS: usize = 16;
 
 pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Report> {
     let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
-    let survey = Survey::of(inputs);
-    let tiles = Tiles::largest(engine, spec)
-        .fitted((survey.most_rows, survey.most_keys), survey.all_rows / LEAST_BLOCKS);
+    let batch = Batch { inputs, serving: None };
+    let (survey, largest) = (Survey::of(batch), Tiles::largest(engine, spec));
+    let tiles = match spec.batch_invariant {
+        true => {
+            largest.fitted((survey.most_rows.min(largest.rows), survey.most_keys), largest.rows)
+        }
+        false => {
+            largest.fitted((survey.most_rows, survey.most_keys), survey.all_rows / LEAST_BLOCKS)
+        }
+    };
     // Threads on different heads never wait for each other.
-    let schedule = Schedule::new(inputs, tiles, Heads { together: 1, interleave: engine.threads });
+    let schedule = Schedule::new(batch, tiles, Heads { together: 1, interleave: engine.threads });
     let bias_load = Load {
         tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
         work: schedule.totals.work / 2.0
@@ -63,8 +71,18 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
             let (sums, schedule) = (keeps_sums.then_some([k_sums, v_sums]), &schedule);
             let failed = AtomicBool::new(false);
             let residuals = residuals_at(residuals, call);
-            let pass =
-                Pass { engine, call, tiles, schedule, counters, failed, sums, shares, residuals };
+            let pass = Pass {
+                engine,
+                call,
+                batch,
+                tiles,
+                schedule,
+                counters,
+                failed,
+                sums,
+                shares,
+                residuals,
+            };
             // SAFETY: the call's memory is on the host, and no thread outlives this function.
             let pass = unsafe { Shared::new(pass) };
 
@@ -110,6 +128,7 @@ fn patches(d_bias: &Operand, tiles: Tiles) -> [usize; 4] {
 struct Pass<'a> {
     engine: Engine,
     call: &'a Backward,
+    batch: Batch<'a>,
     tiles: Tiles,
     schedule: &'a Schedule<'a>,
     /// For each KV head and tile of keys, the blocks that have had their turn.
@@ -127,7 +146,7 @@ impl Pass<'_> {
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for task in tasks.claim() {
             let (Cut { place, .. }, block, 0) = cursor.task(task) else { continue };
-            let (sequence, lse) = (place.sequence(inputs), place.rows(&self.call.lse).input());
+            let (sequence, lse) = (self.batch.sequence(place), place.rows(&self.call.lse).input());
             // SAFETY: it is scratch, and each row of it belongs to the first share of one block.
             let residuals = unsafe { place.rows(residuals).output() };
             self.engine.kernels.residuals((&sequence, &lse), &tiling, &block, &residuals, scratch);
@@ -189,7 +208,7 @@ impl Pass<'_> {
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for join in joins.claim() {
             let (cut, block) = cursor.join(join);
-            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut));
+            let (sequence, shares) = (self.batch.sequence(&cut.place), self.shares(cut));
             // SAFETY: it is an output, and each row of it belongs to one task.
             let d_q = unsafe { cut.place.queries(&self.call.d_q).output() };
             kernels.join_backward_shares(&sequence, &tiling, &block, &shares, &d_q, scratch);
@@ -240,7 +259,7 @@ impl Pass<'_> {
         indices: Range<usize>,
     ) -> impl Iterator<Item = (Sequence<'_>, Upstream<'_>)> {
         let indices = if self.call.out.count() == 0 { 0..0 } else { indices };
-        indices.map(|index| self.inputs(&Place::of(&self.call.inputs, index)))
+        indices.map(|index| self.inputs(&self.batch.place(index)))
     }
 
     fn inputs(&self, place: &Place) -> (Sequence<'_>, Upstream<'_>) {
@@ -251,7 +270,7 @@ impl Pass<'_> {
             residuals: self.residuals.as_ref().map(|residuals| place.rows(residuals).input()),
             d_lse: self.call.d_lse.as_ref().map(|d_lse| place.rows(d_lse).input()),
         };
-        (place.sequence(&self.call.inputs), upstream)
+        (self.batch.sequence(place), upstream)
     }
 
     fn shares(&self, cut: &Cut) -> TensorMut<'_> {

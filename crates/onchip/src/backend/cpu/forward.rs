@@ -3,15 +3,16 @@
 
 use onchip_core::{Outputs, TensorMut};
 
+use super::batch::Batch;
 use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::Tasks;
 use super::tensors::Shared;
-use super::tiles::Tiles;
+use super::tiles::{Tiles, widths};
 use super::{Engine, report};
 use crate::error::Result;
-use crate::spec::Report;
-use crate::spec::call::{Action, Forward, Inputs};
+use crate::spec::call::{Action, Forward};
+use crate::spec::{AttentionSpec, Report};
 
 /// Blocks shrink until each thread has this many, so that none is left working alone at the end.
 const BLOCKS_PER_THREAD: usize = 4;
@@ -19,18 +20,20 @@ const BLOCKS_PER_THREAD: usize = 4;
 const PAGE: usize = 4096;
 
 pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Report> {
-    let spec = &call.inputs.spec;
-    let (tiles, schedule) = plan(engine, &call.inputs);
+    let (spec, batch) =
+        (&call.inputs.spec, Batch { inputs: &call.inputs, serving: call.serving.as_ref() });
+    let (tiles, schedule) = plan(engine, batch);
     let threads = schedule.load().threads(engine.threads);
-    let share_floats = schedule.totals.share_rows.saturating_mul(spec.value_dim + 2);
+    let share_floats = schedule.totals.share_rows.saturating_mul(share_columns(spec));
     let needs = Needs::new(threads, tiles.scratch_floats(spec), [share_floats]);
     needs.check(call.scratch)?;
     if action == Action::Run {
         needs.provide(call.scratch, |pieces| {
             let [shares] = pieces.shared();
             // SAFETY: the call's memory is on the host, and no thread outlives this function.
-            let pass =
-                unsafe { Shared::new(Pass { engine, call, tiles, schedule: &schedule, shares }) };
+            let pass = unsafe {
+                Shared::new(Pass { engine, call, batch, tiles, schedule: &schedule, shares })
+            };
             let tasks = Tasks::new(schedule.load());
             pieces.spread(threads, &|scratch| pass.attend(&tasks, scratch));
             if schedule.totals.joins > 0 {
@@ -44,17 +47,23 @@ pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Repo
     Ok(report::report(engine, spec, tiles, needs.bytes()))
 }
 
+/// A row's values, its maximum and its total.
+fn share_columns(spec: &AttentionSpec) -> usize {
+    widths(spec)[1] + 2
+}
+
 /// Nothing that is decided here by the number of threads changes a result.
-fn plan(engine: Engine, inputs: &Inputs) -> (Tiles, Schedule<'_>) {
+fn plan(engine: Engine, batch: Batch<'_>) -> (Tiles, Schedule<'_>) {
+    let inputs = batch.inputs;
     let blocks = |threads: usize| if threads > 1 { BLOCKS_PER_THREAD * threads } else { 1 };
-    let (survey, largest) = (Survey::of(inputs), Tiles::largest(engine, &inputs.spec));
+    let (survey, largest) = (Survey::of(batch), Tiles::largest(engine, &inputs.spec));
     let tiles = largest
         .fitted((survey.most_rows, survey.most_keys), survey.all_rows / blocks(engine.threads));
-    let schedule = Schedule::new(inputs, tiles, Heads { together: 1, interleave: 1 });
+    let schedule = Schedule::new(batch, tiles, Heads { together: 1, interleave: 1 });
 
     // With a single strip to a head, reading is the work, and it is fastest a page of heads at a time.
     let (load, kv_heads) = (schedule.load(), inputs.sizes.kv_heads);
-    let in_page = PAGE.div_ceil(inputs.spec.head_dim * inputs.spec.dtype.size());
+    let in_page = PAGE.div_ceil(inputs.k.shape[3] * inputs.k.dtype.size());
     let spare = load.tasks / blocks(load.threads(engine.threads));
     let most = spare.min(in_page).min(largest.rows / tiles.strip);
     if survey.most_rows > tiles.strip || most.min(kv_heads) < 2 {
@@ -62,12 +71,13 @@ fn plan(engine: Engine, inputs: &Inputs) -> (Tiles, Schedule<'_>) {
     }
     let together = kv_heads.div_ceil(kv_heads.div_ceil(most));
     let tiles = Tiles { rows: together * tiles.strip, ..tiles };
-    (tiles, Schedule::new(inputs, tiles, Heads { together, interleave: 1 }))
+    (tiles, Schedule::new(batch, tiles, Heads { together, interleave: 1 }))
 }
 
 struct Pass<'a> {
     engine: Engine,
     call: &'a Forward,
+    batch: Batch<'a>,
     tiles: Tiles,
     schedule: &'a Schedule<'a>,
     shares: *mut f32,
@@ -79,7 +89,7 @@ impl Pass<'_> {
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for task in tasks.claim() {
             let (cut, block, share) = cursor.task(task);
-            let sequence = cut.place.sequence(inputs);
+            let sequence = self.batch.sequence(&cut.place);
             if cut.shares == 1 {
                 kernels.forward(&sequence, &tiling, &block, &self.outputs(cut), scratch);
             } else {
@@ -94,7 +104,7 @@ impl Pass<'_> {
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for join in joins.claim() {
             let (cut, block) = cursor.join(join);
-            let (sequence, shares) = (cut.place.sequence(inputs), self.shares(cut));
+            let (sequence, shares) = (self.batch.sequence(&cut.place), self.shares(cut));
             kernels.join_forward_shares(
                 &sequence,
                 &tiling,
@@ -116,6 +126,6 @@ impl Pass<'_> {
 
     fn shares(&self, cut: &Cut) -> TensorMut<'_> {
         // SAFETY: the scratch has every row of every share. One task writes each, and a later one reads it.
-        unsafe { cut.shares(self.shares, self.call.inputs.spec.value_dim + 2) }
+        unsafe { cut.shares(self.shares, share_columns(&self.call.inputs.spec)) }
     }
 }

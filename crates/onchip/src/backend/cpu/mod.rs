@@ -1,6 +1,9 @@
 //! The CPU back end: it cuts a call into blocks, and spreads onchip-core's kernels over threads.
 
+mod append;
 mod backward;
+mod batch;
+mod cache;
 mod ceilings;
 mod detect;
 mod forward;
@@ -116,11 +119,6 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
-        crate::error::ensure!(
-            call.serving.is_none(),
-            Unsupported,
-            "this device reads no KV cache yet"
-        );
         forward::run(self.engine, call, action)
     }
 
@@ -128,8 +126,11 @@ impl Backend for Cpu {
         backward::run(self.engine, call, action)
     }
 
-    fn append(&self, _call: &Append, _action: Action) -> Result<usize> {
-        Err(crate::error::error!(Unsupported, "this device cannot append yet"))
+    fn append(&self, call: &Append, action: Action) -> Result<usize> {
+        if action == Action::Run {
+            append::run(self.engine, call);
+        }
+        Ok(0)
     }
 
     fn transfer(&self, call: &Transfer) -> Result<()> {

@@ -8,7 +8,7 @@ use onchip_core::Family;
 use super::Engine;
 use super::tiles::Tiles;
 use crate::spec::{AttentionSpec, KernelInfo, Report};
-use crate::tensor::DType;
+use crate::tensor::{DType, KvFormat};
 
 /// A thread that has met more kernels than this starts afresh.
 const MOST_NAMES: usize = 64;
@@ -18,6 +18,7 @@ struct Kernel {
     family: Family,
     backward: bool,
     dtype: DType,
+    cache: Option<KvFormat>,
     tiles: Tiles,
 }
 
@@ -33,7 +34,8 @@ pub(super) fn report(
     scratch_bytes: usize,
 ) -> Report {
     let family = engine.kernels.family();
-    let wanted = Kernel { family, backward: spec.backward, dtype: spec.dtype, tiles };
+    let wanted =
+        Kernel { family, backward: spec.backward, dtype: spec.dtype, cache: spec.kv_format, tiles };
     let cached = NAMES.try_with(|names| {
         let mut names = names.borrow_mut();
         if let Some((_, info)) = names.iter().find(|(kernel, _)| *kernel == wanted) {
@@ -54,7 +56,8 @@ impl Kernel {
         let Self { dtype, tiles: Tiles { rows, keys, .. }, .. } = self;
         let (family, pass) =
             (self.family.name(), if self.backward { "backward" } else { "forward" });
-        let name = format!("{family} {pass} {dtype} {rows}x{keys}");
+        let cache = self.cache.map_or(String::new(), |format| format!(" over {format}"));
+        let name = format!("{family} {pass} {dtype}{cache} {rows}x{keys}");
         Arc::new(KernelInfo { name, family, shared_bytes: None })
     }
 }

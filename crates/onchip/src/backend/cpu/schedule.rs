@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use onchip_core::{Block, TensorMut};
 
+use super::batch::Batch;
 use super::tasks::Load;
 use super::tensors::{Place, head_major};
 use super::tiles::Tiles;
@@ -31,17 +32,17 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub fn of(inputs: &Inputs) -> Self {
-        let sizes = inputs.sizes;
-        let (mut queries, mut most_keys, mut batch) = (sizes.queries, sizes.keys, sizes.batch);
-        if inputs.offsets.is_some() {
-            (queries, most_keys, batch) = (0, 0, 1);
-            for place in (0..sizes.batch).map(|index| Place::of(inputs, index)) {
+    pub fn of(batch: Batch<'_>) -> Self {
+        let sizes = batch.inputs.sizes;
+        let (mut queries, mut most_keys) = (sizes.queries, sizes.keys);
+        if batch.is_ragged() {
+            (queries, most_keys) = (0, 0);
+            for place in (0..sizes.batch).map(|index| batch.place(index)) {
                 (queries, most_keys) =
                     (queries.max(place.queries.len()), most_keys.max(place.keys.len()));
             }
         }
-        let all_rows = batch.saturating_mul(sizes.queries).saturating_mul(sizes.heads);
+        let all_rows = batch.inputs.q.shape[..3].iter().product();
         Self {
             most_rows: queries.saturating_mul(sizes.heads / sizes.kv_heads),
             most_keys,
@@ -110,18 +111,17 @@ pub(super) struct Heads {
 }
 
 pub(super) struct Schedule<'a> {
-    inputs: &'a Inputs,
+    batch: Batch<'a>,
     tiles: Tiles,
     heads: Heads,
     pub totals: Totals,
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(inputs: &'a Inputs, tiles: Tiles, heads: Heads) -> Self {
-        let mut schedule = Self { inputs, tiles, heads, totals: Totals::default() };
-        let batch = inputs.sizes.batch;
-        let (distinct, times) =
-            if inputs.offsets.is_some() { (batch, 1) } else { (batch.min(1), batch) };
+    pub fn new(batch: Batch<'a>, tiles: Tiles, heads: Heads) -> Self {
+        let mut schedule = Self { batch, tiles, heads, totals: Totals::default() };
+        let count = batch.inputs.sizes.batch;
+        let (distinct, times) = if batch.is_ragged() { (count, 1) } else { (count.min(1), count) };
         for index in 0..distinct {
             schedule.totals =
                 schedule.totals.plus(schedule.cut(index, Totals::default()).own, times);
@@ -144,13 +144,13 @@ impl<'a> Schedule<'a> {
     }
 
     fn work_per_score(&self) -> f64 {
-        let spec = self.inputs.spec;
+        let spec = self.batch.inputs.spec;
         (spec.head_dim + spec.value_dim) as f64 * if spec.backward { 5.0 } else { 2.0 }
     }
 
     fn cut(&self, index: usize, before: Totals) -> Cut {
         let (Inputs { sizes, band, spec, .. }, place) =
-            (self.inputs, Place::of(self.inputs, index));
+            (self.batch.inputs, self.batch.place(index));
         let (queries, keys) = (place.queries.len(), place.keys.len());
         let rows = queries * (sizes.heads / sizes.kv_heads);
         // Even with no query, a backward task has to zero the gradients of the keys.
@@ -158,7 +158,8 @@ impl<'a> Schedule<'a> {
 
         let seen = band.keys_seen(0..queries, queries, keys);
         let (mut shares, mut share_keys, mut skipped_shares) = (1, 0, 0);
-        if (1..=MOST_SHARED_ROWS).contains(&rows) {
+        // A token that may also come in a long chunk must be summed as it would be there.
+        if (1..=MOST_SHARED_ROWS).contains(&rows) && !spec.batch_invariant {
             let least =
                 LEAST_SHARE_KEYS.max(SHARE_KEYS_PER_ROW * rows).max(seen.len() / MOST_SHARES);
             if seen.len() >= 2 * least {
@@ -201,7 +202,7 @@ impl Cursor<'_> {
         let schedule = self.schedule;
         let (cut, task) = self.seek(task, |totals| totals.tasks);
         let (kv_heads, Heads { together, interleave }) =
-            (schedule.inputs.sizes.kv_heads, schedule.heads);
+            (schedule.batch.inputs.sizes.kv_heads, schedule.heads);
         let (groups, per_group) = (kv_heads.div_ceil(together), cut.blocks * cut.shares);
         // The shares of neighbouring heads usually lie side by side in memory.
         let interleave = if cut.shares > 1 { groups } else { interleave };
@@ -234,7 +235,7 @@ impl Cursor<'_> {
         let schedule = self.schedule;
         let cut = self.cut.get_or_insert_with(|| schedule.cut(0, Totals::default()));
         while number - count(cut.before) >= count(cut.own) {
-            if schedule.inputs.offsets.is_some() {
+            if schedule.batch.is_ragged() {
                 *cut = schedule.cut(cut.place.index + 1, cut.before.plus(cut.own, 1));
             } else {
                 cut.place.index = number / count(cut.own);

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use onchip_core::{Dropout, Format, Sequence, Tensor, TensorMut};
+use onchip_core::{Format, Tensor, TensorMut};
 
-use crate::spec::call::{Inputs, Operand, Seed};
+use crate::spec::call::Operand;
 use crate::tensor::DType;
 
 /// Lets the threads of one call share its operands.
@@ -41,18 +41,6 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub fn of(inputs: &Inputs, index: usize) -> Self {
-        let Some(offsets) = &inputs.offsets else {
-            return Self { index, queries: 0..inputs.sizes.queries, keys: 0..inputs.sizes.keys };
-        };
-        assert!(index < inputs.sizes.batch);
-        // SAFETY: there are `batch + 1` offsets, in host memory.
-        let at =
-            |offsets: &Operand, at| unsafe { *offsets.at([0, 0, 0, at]).cast::<i32>() } as usize;
-        let range = |offsets| at(offsets, index)..at(offsets, index + 1);
-        Self { index, queries: range(&offsets.queries), keys: range(&offsets.keys) }
-    }
-
     /// The part of a tensor that is shaped as `q` is.
     pub fn queries<'a>(&self, operand: &'a Operand) -> Part<'a> {
         self.tokens(operand, &self.queries)
@@ -78,31 +66,6 @@ impl Place {
     /// The part of a tensor with one element for each head.
     pub fn heads<'a>(&self, operand: &'a Operand) -> Part<'a> {
         Part::new(operand, [0, 0, self.index, 0], [1, operand.shape[3], 1], [0, 3, 0])
-    }
-
-    pub fn sequence<'a>(&self, inputs: &'a Inputs) -> Sequence<'a> {
-        let scores = |operand: &'a Operand| {
-            let shape = [self.queries.len(), inputs.sizes.heads, self.keys.len()];
-            Part::new(operand, [self.index, 0, 0, 0], shape, [2, 1, 3]).input()
-        };
-        let per_head = |operand: &'a Operand| self.heads(operand).input();
-        let (k, v) = (self.keys(&inputs.k).input(), self.keys(&inputs.v).input());
-        let mut sequence = Sequence::new(self.queries(&inputs.q).input(), k, v, inputs.scale);
-        sequence.band = inputs.band;
-        sequence.softcap = inputs.softcap;
-        sequence.bias = inputs.bias.as_ref().map(scores);
-        sequence.mask = inputs.mask.as_ref().map(scores);
-        sequence.alibi_slopes = inputs.alibi_slopes.as_ref().map(per_head);
-        sequence.sinks = inputs.sinks.as_ref().map(per_head);
-        sequence.dropout = inputs.dropout.map(|(probability, seed)| {
-            let seed = match seed {
-                Seed::Value(seed) => seed,
-                // SAFETY: it is one i64 in host memory.
-                Seed::Stored(seed) => unsafe { seed.first.cast::<u64>().read() },
-            };
-            (Dropout { probability, seed }, self.index as u32)
-        });
-        sequence
     }
 }
 
@@ -161,6 +124,11 @@ pub(super) fn format(dtype: DType) -> Format {
         DType::F16 => Format::F16,
         DType::BF16 => Format::BF16,
         DType::Bool => Format::Mask,
+        DType::F8E4M3 => Format::E4M3,
+        DType::F8E5M2 => Format::E5M2,
+        DType::I8 => Format::I8,
+        DType::I16 => Format::I16,
+        DType::U8 => Format::U4,
         other => unreachable!("no checked call has a tensor of {other}"),
     }
 }

@@ -3,6 +3,7 @@
 use onchip_core::Tiling;
 
 use super::Engine;
+use super::tensors::format;
 use crate::spec::AttentionSpec;
 
 /// Assumed where the system does not tell; nearly every CPU has at least these.
@@ -16,6 +17,12 @@ pub(super) struct Tiles {
     pub rows: usize,
     pub strip: usize,
     pub keys: usize,
+}
+
+/// The sizes of a key and of a value, with the padding of a quantised head.
+pub(super) fn widths(spec: &AttentionSpec) -> [usize; 2] {
+    let stored = format(spec.kv_format.map_or(spec.dtype, |format| format.code_dtype()));
+    [spec.head_dim, spec.value_dim].map(|size| stored.padded(size))
 }
 
 impl Tiles {
@@ -52,7 +59,8 @@ impl Tiles {
     }
 
     pub fn tiling(self, spec: &AttentionSpec) -> Tiling {
-        Tiling::new(spec.head_dim, spec.value_dim).rows(self.rows).strip(self.strip).keys(self.keys)
+        let [head_dim, value_dim] = widths(spec);
+        Tiling::new(head_dim, value_dim).rows(self.rows).strip(self.strip).keys(self.keys)
     }
 
     /// What each thread needs.

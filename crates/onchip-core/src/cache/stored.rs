@@ -1,0 +1,341 @@
+//! Where a sequence's keys or values are, and reading them as f32.
+#![allow(unsafe_code)]
+
+use core::ops::Range;
+
+use super::codec::{self, BLOCK, MOST_BYTES};
+use crate::lookahead::{Run, STREAMS};
+use crate::simd::Simd;
+use crate::tile::Tile;
+use crate::{Format, Tensor, TensorMut};
+
+/// One sequence's row of a page table.
+#[derive(Clone, Copy, Debug)]
+pub struct Pages {
+    /// The number of its first page.
+    pub table: *const i32,
+    /// From one entry to the next, in entries.
+    pub table_stride: isize,
+    /// The pages in the cache. Kernels panic on any other number.
+    pub count: usize,
+    /// From one page to the next, in elements: of the codes, and of the scales.
+    pub strides: [isize; 2],
+}
+
+/// A sequence's keys, or its values.
+#[derive(Clone, Copy, Debug)]
+pub struct Kv<'a> {
+    /// When paged, these two are page 0.
+    codes: Tensor<'a>,
+    scales: Option<Tensor<'a>>,
+    pages: Option<Pages>,
+    tokens: usize,
+    size: usize,
+}
+
+/// Consecutive tokens in one page.
+pub(crate) struct Stretch<'a> {
+    pub codes: Tensor<'a>,
+    pub scales: Option<Tensor<'a>>,
+    pub slots: Range<usize>,
+    /// How many of the tokens that were asked for come before these.
+    pub skipped: usize,
+}
+
+impl<'a> From<Tensor<'a>> for Kv<'a> {
+    /// Floats of any width, `[tokens, kv_heads, size]`.
+    #[inline]
+    fn from(floats: Tensor<'a>) -> Self {
+        let [tokens, _, size] = floats.shape();
+        Self { codes: floats, scales: None, pages: None, tokens, size }
+    }
+}
+
+impl<'a> Kv<'a> {
+    /// Heads of `size` elements, padded to blocks of 32 codes. Each block has a bf16 scale, followed by an
+    /// offset for [`Format::U4`]. That and [`Format::I8`] hold each block's Walsh-Hadamard transform.
+    ///
+    /// # Panics
+    /// If the tensors do not fit that description.
+    pub fn quantized(codes: Tensor<'a>, scales: Tensor<'a>, size: usize) -> Self {
+        let (format, blocks) = (codes.format(), size.div_ceil(BLOCK));
+        let [tokens, heads, columns] = codes.shape();
+        assert!(
+            format.is_coded() && columns * format.size() == blocks * codec::block_bytes(format)
+        );
+        let per_block = if format == Format::U4 { 2 } else { 1 };
+        assert!(
+            scales.format() == Format::BF16
+                && scales.shape() == [tokens, heads, blocks * per_block]
+        );
+        Self { scales: Some(scales), size, ..codes.into() }
+    }
+
+    /// Takes the tensors to be page 0, of a power of two of slots, and the sequence to have `tokens` tokens.
+    ///
+    /// # Safety
+    /// The table must have an entry for each of those tokens, and every page must be as valid as page 0.
+    #[must_use]
+    pub unsafe fn paged(self, pages: Pages, tokens: usize) -> Self {
+        assert!(self.codes.shape()[0].is_power_of_two());
+        Self { pages: Some(pages), tokens, ..self }
+    }
+
+    /// The number of tokens, heads and elements in a head.
+    pub fn shape(&self) -> [usize; 3] {
+        [self.tokens, self.codes.shape()[1], self.size]
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.codes.format()
+    }
+
+    /// The columns that kernels work with.
+    pub(crate) fn width(&self) -> usize {
+        self.format().padded(self.size)
+    }
+
+    pub(crate) fn is_rotated(&self) -> bool {
+        codec::is_rotated(self.format())
+    }
+
+    pub(crate) fn has_heads_side_by_side(&self) -> bool {
+        self.codes.has_heads_side_by_side()
+    }
+
+    /// Whether a product can read the rows where they lie, enough of them at a time to be worth it.
+    pub(crate) fn reads_in_place<S: Simd>(&self) -> bool {
+        const LEAST_PAGE: usize = 8;
+        !self.format().is_coded()
+            && self.codes.has_dense_rows()
+            && self.size.is_multiple_of(S::LANES)
+            && (self.pages.is_none() || self.codes.shape()[0] >= LEAST_PAGE)
+    }
+
+    /// The page that holds `token`, from its slot on.
+    #[inline(always)]
+    fn stretch(&self, token: usize) -> Stretch<'a> {
+        assert!(token < self.tokens);
+        let (Self { codes, scales, .. }, size) = (*self, self.codes.shape()[0]);
+        let Some(Pages { table, table_stride, count, strides }) = self.pages else {
+            return Stretch { codes, scales, slots: token..size, skipped: 0 };
+        };
+        // SAFETY: the table has an entry for every token, and each page below `count` is valid.
+        unsafe {
+            let page =
+                *table.offset((token >> size.trailing_zeros()) as isize * table_stride) as isize;
+            assert!((0..count as isize).contains(&page));
+            let scales = scales.map(|scales| scales.moved(page * strides[1]));
+            Stretch {
+                codes: codes.moved(page * strides[0]),
+                scales,
+                slots: token & (size - 1)..size,
+                skipped: 0,
+            }
+        }
+    }
+
+    /// `tokens`, page by page.
+    #[inline(always)]
+    pub(crate) fn stretches(&self, tokens: Range<usize>) -> impl Iterator<Item = Stretch<'a>> {
+        assert!(tokens.end <= self.tokens);
+        let mut skipped = 0;
+        core::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let left = tokens.len().checked_sub(skipped).filter(|&left| left > 0)?;
+                let mut stretch = Stretch { skipped, ..self.stretch(tokens.start + skipped) };
+                stretch.slots.end = stretch.slots.end.min(stretch.slots.start + left);
+                skipped += stretch.slots.len();
+                Some(stretch)
+            },
+        )
+    }
+
+    /// The codes of some rows, for prefetching. Their scales are few, and are asked for at once.
+    pub(crate) fn run<S: Simd>(&self, s: S, tokens: Range<usize>, heads: Range<usize>) -> Run {
+        let each = tokens.len().div_ceil(STREAMS);
+        if tokens.is_empty() || (self.pages.is_some() && each > self.codes.shape()[0]) {
+            return Run::EMPTY;
+        }
+        let starts: [_; STREAMS] = core::array::from_fn(|stream| {
+            self.stretch((tokens.start + stream * each).min(tokens.end - 1))
+        });
+        let first =
+            |tensor: &Tensor<'_>, slot| tensor.address((slot, heads.start), 0..0).cast_const();
+        if let Some(scales) = &self.scales {
+            let firsts = starts
+                .each_ref()
+                .map(|start| first(start.scales.as_ref().unwrap_or(scales), start.slots.start));
+            scales.run_from(firsts, each, heads.len()).finish(s);
+        }
+        let firsts = starts.each_ref().map(|start| first(&start.codes, start.slots.start));
+        self.codes.run_from(firsts, each, heads.len())
+    }
+
+    /// Copies one head of `tokens` into `tile`, each row padded with zeros to whole vectors.
+    pub(crate) fn load<S: Simd>(
+        &self,
+        s: S,
+        tokens: Range<usize>,
+        head: usize,
+        tile: &mut Tile<'_>,
+    ) {
+        for stretch in self.stretches(tokens) {
+            let tile = &mut tile.below(stretch.skipped);
+            macro_rules! decode {
+                ($format:ident) => {
+                    s.enter(
+                        #[inline(always)]
+                        || self.decode(s, Format::$format, &stretch, head, tile),
+                    )
+                };
+            }
+            match self.format() {
+                Format::I8 => decode!(I8),
+                Format::I16 => decode!(I16),
+                Format::U4 => decode!(U4),
+                Format::E4M3 => decode!(E4M3),
+                Format::E5M2 => decode!(E5M2),
+                _ => tile.load(s, &stretch.codes, stretch.slots.clone().map(|slot| (slot, head))),
+            }
+        }
+    }
+
+    /// `format` is a constant wherever this is inlined.
+    #[inline(always)]
+    fn decode<S: Simd>(
+        &self,
+        s: S,
+        format: Format,
+        stretch: &Stretch<'_>,
+        head: usize,
+        tile: &mut Tile<'_>,
+    ) {
+        let (codes, scales, size) = (stretch.codes, stretch.scales, self.size);
+        let (width, bytes, columns) =
+            (size.next_multiple_of(BLOCK), codec::block_bytes(format), codes.shape()[2]);
+        let is_whole = codes.has_dense_rows() && columns * format.size() == width / BLOCK * bytes;
+        let per_block = if format == Format::U4 { 2 } else { 1 };
+        for (index, row) in stretch.slots.clone().map(|slot| (slot, head)).enumerate() {
+            let (first, values) =
+                (codes.address(row, 0..columns), &mut tile.row_mut(index)[..width]);
+            let scales = scales.map(|scales| {
+                (scales.address(row, 0..per_block * width / BLOCK), scales.column_step())
+            });
+            for (block, to) in values.as_chunks_mut().0.iter_mut().enumerate() {
+                // SAFETY: `address` has checked the whole row of codes, and that of scales.
+                unsafe {
+                    let scale = |index: usize, absent: f32| {
+                        scales.map_or(absent, |(first, step)| {
+                            let bits = *first
+                                .offset((per_block * block + index) as isize * step)
+                                .cast::<u16>();
+                            f32::from_bits(u32::from(bits) << 16)
+                        })
+                    };
+                    let fit =
+                        (scale(0, 1.0), if format == Format::U4 { scale(1, 0.0) } else { 0.0 });
+                    let gathered;
+                    let from = if is_whole {
+                        first.add(block * bytes).cast_const()
+                    } else {
+                        gathered = gather(&codes, row, block);
+                        gathered.as_ptr().cast()
+                    };
+                    codec::decode(s, format, from, fit, to);
+                }
+            }
+            if size < width && !codec::is_rotated(format) {
+                values[size..].fill(0.0);
+            }
+        }
+    }
+}
+
+/// Where each code of a block is, and where it goes among the block's bytes.
+fn places(
+    codes: &Tensor<'_>,
+    row: (usize, usize),
+    block: usize,
+) -> impl Iterator<Item = (*mut u8, usize)> {
+    let size = codes.format().size();
+    let count = codec::block_bytes(codes.format()) / size;
+    let columns = block * count..codes.shape()[2].min((block + 1) * count);
+    columns
+        .enumerate()
+        .map(move |(index, column)| (codes.address(row, column..column + 1), index * size))
+}
+
+/// A block whose codes are strided, or cut short by the end of the head.
+#[inline(never)]
+fn gather(codes: &Tensor<'_>, row: (usize, usize), block: usize) -> [u16; MOST_BYTES / 2] {
+    let mut gathered = [0; MOST_BYTES / 2];
+    for (code, at) in places(codes, row, block) {
+        // SAFETY: `address` has checked the code, and its place is within a block.
+        unsafe {
+            code.copy_to_nonoverlapping(
+                gathered.as_mut_ptr().cast::<u8>().add(at),
+                codes.format().size(),
+            )
+        };
+    }
+    gathered
+}
+
+/// A [`Kv`] that can be written.
+#[derive(Clone, Copy, Debug)]
+pub struct KvMut<'a>(Kv<'a>);
+
+impl<'a> KvMut<'a> {
+    /// # Safety
+    /// All its tensors must be writable, on the terms of [`TensorMut::from_raw_parts`].
+    pub unsafe fn new(kv: Kv<'a>) -> Self {
+        Self(kv)
+    }
+
+    pub(crate) fn kv(&self) -> &Kv<'a> {
+        &self.0
+    }
+
+    /// Stores one head of one token. `values` has the kernels' width, and is overwritten.
+    #[inline(always)]
+    pub(crate) fn write<S: Simd>(&self, s: S, (token, head): (usize, usize), values: &mut [f32]) {
+        let (Stretch { codes, scales, slots, .. }, format) =
+            (self.0.stretch(token), self.0.format());
+        let row = (slots.start, head);
+        // SAFETY: whoever made `self` vouched for writing.
+        let (floats, scales) =
+            unsafe { (TensorMut::over(codes), scales.map(|scales| TensorMut::over(scales))) };
+        if !format.is_coded() {
+            return floats.write(s, row, 0, values);
+        }
+        if codec::is_rotated(format) {
+            codec::rotate(values);
+        }
+        for (index, block) in values.as_chunks().0.iter().enumerate() {
+            let fit = if scales.is_some() { codec::fit(format, block) } else { (1.0, 0.0) };
+            match scales {
+                Some(scales) if format == Format::U4 => {
+                    scales.write(s, row, 2 * index, &[fit.0, fit.1])
+                }
+                Some(scales) => scales.set(row, index, fit.0),
+                None => {}
+            }
+            let (bytes, count) =
+                (codec::encode(format, block, fit), codec::block_bytes(format) / format.size());
+            // SAFETY: `address` has checked the codes, and their places are within a block.
+            unsafe {
+                if codes.has_dense_rows() {
+                    let columns = index * count..codes.shape()[2].min((index + 1) * count);
+                    let length = columns.len() * format.size();
+                    codes.address(row, columns).copy_from_nonoverlapping(bytes.as_ptr(), length);
+                } else {
+                    for (code, at) in places(&codes, row, index) {
+                        code.copy_from_nonoverlapping(bytes.as_ptr().add(at), format.size());
+                    }
+                }
+            }
+        }
+    }
+}
