@@ -12,6 +12,8 @@ from workload import Inputs, Shape
 
 BLOCK_ROWS = 16
 BLOCK_TOLERANCE = 0.05
+# Rounding the weights to E4M3 alone moves a block by about 0.027 of its norm.
+FP8_BLOCK_TOLERANCE = 0.08
 
 
 class WrongResult(Exception):
@@ -23,12 +25,14 @@ def check(
     inputs: Inputs,
     call: Callable[[], Sequence[Tensor]],
     peer: Sequence[Tensor] | None = None,
+    fp8_weights: bool = False,
 ) -> float:
     """Runs a call from `workload.bind`, and gives its worst error as a share of what is allowed.
 
     The first head of the first batch entry and the last of the last are held to float64: twice the
     error of plain attention in the same type (gradients: three times), plus two units in the last
     place. Everything else must be finite and, if the peer's results are given, close to those.
+    With `fp8_weights`, plain attention rounds its weights to E4M3, as FP8 tensor cores need.
     """
     # Results come from recycled memory, where a tile that is never written could look right.
     poison = [torch.full_like(tensor, torch.nan) for tensor in inputs]
@@ -42,28 +46,35 @@ def check(
             first = _locate(faults.view(torch.uint8))
             raise WrongResult(f"{name} has {int(faults.sum())} NaN or inf, such as at {first}")
         if peer is not None:
-            _compare_blocks(name, result, peer[index])
+            tolerance = FP8_BLOCK_TOLERANCE if fp8_weights else BLOCK_TOLERANCE
+            _compare_blocks(name, result, peer[index], tolerance)
     worst = 0.0
     for entry, head in ((0, 0), (shape.batch - 1, shape.heads - 1)):
         sample = [tensor[entry, :, head] for tensor in inputs]
         exact = plain(shape, [tensor.double() for tensor in sample], backward)
-        rough = plain(shape, sample, backward)
+        rough = plain(shape, sample, backward, fp8_weights)
         for name, result, right, rounded in zip(names, results, exact, rough, strict=True):
-            errors = (result[entry, :, head] - right).abs()
-            slack = 2 * torch.finfo(result.dtype).eps * right.abs().max()
-            allowed = float((3 if backward else 2) * (rounded - right).abs().max() + slack)
-            error = float(errors.max())
-            if not error <= allowed:
-                token, column = _locate(errors)
-                raise WrongResult(
-                    f"{name}{[entry, token, head, column]} is off by {error:.3g}; "
-                    f"{allowed:.3g} is allowed"
-                )
-            worst = max(worst, error / allowed)
+            where = f"{name}[{entry}, :, {head}]"
+            share = error_share(where, result[entry, :, head], right, rounded, 3 if backward else 2)
+            worst = max(worst, share)
     return worst
 
 
-def plain(shape: Shape, head: Sequence[Tensor], backward: bool) -> Sequence[Tensor]:
+def error_share(name: str, result: Tensor, exact: Tensor, rough: Tensor, times: int = 2) -> float:
+    """The largest error as a share of `times` that of `rough` plus two units in the last place."""
+    errors = (result - exact).abs()
+    slack = 2 * torch.finfo(result.dtype).eps * exact.abs().max()
+    error, allowed = float(errors.max()), float(times * (rough - exact).abs().max() + slack)
+    if not error <= allowed:
+        raise WrongResult(
+            f"{name}{_locate(errors)} is off by {error:.3g}; {allowed:.3g} is allowed"
+        )
+    return error / allowed
+
+
+def plain(
+    shape: Shape, head: Sequence[Tensor], backward: bool, fp8_weights: bool = False
+) -> Sequence[Tensor]:
     """Attention by its definition on one head's q, k, v and d_out, each ``[tokens, size]``."""
     q, k, v = (tensor.detach().requires_grad_(backward) for tensor in head[:3])
     outs = []
@@ -75,18 +86,22 @@ def plain(shape: Shape, head: Sequence[Tensor], backward: bool) -> Sequence[Tens
             visible = torch.ones_like(scores, dtype=torch.bool).tril()
             visible = visible.triu(-shape.window) if shape.window else visible
             scores = torch.where(visible, scores, -torch.inf)
-        outs.append(scores.softmax(-1) @ v[start:end])
+        weights = scores.softmax(-1)
+        if fp8_weights:
+            unit = weights.amax(-1, keepdim=True) / 256
+            weights = (weights / unit).to(torch.float8_e4m3fn).to(unit.dtype) * unit
+        outs.append(weights @ v[start:end])
     out = torch.cat(outs)
     return torch.autograd.grad(out, (q, k, v), head[3]) if backward else (out,)
 
 
-def _compare_blocks(name: str, result: Tensor, peer: Tensor) -> None:
+def _compare_blocks(name: str, result: Tensor, peer: Tensor, tolerance: float) -> None:
     def norms(tensor: Tensor) -> Tensor:
         return tensor.square().sum(-1).unflatten(1, (-1, BLOCK_ROWS)).sum(2).sqrt()
 
     wide = peer.float()
     gaps = (norms(result - wide) / norms(wide)).nan_to_num(torch.inf)
-    faults = int((gaps > BLOCK_TOLERANCE).sum())
+    faults = int((gaps > tolerance).sum())
     if faults:
         entry, block, head = _locate(gaps)
         raise WrongResult(

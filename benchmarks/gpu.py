@@ -2,6 +2,7 @@
 
     python benchmarks/gpu.py                                 # every section
     python benchmarks/gpu.py forward backward -d 128 -s 4096 --causal yes --json results.json
+    python benchmarks/gpu.py decode invariant --batch 1 16 --family mma
 
 A ratio above 1 means that onchip is faster. "error" is the largest error against float64, as a
 share of what is allowed. The exit status is 1 if any row failed.
@@ -22,12 +23,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import gpu_serving
 import onchip
 from accuracy import check
-from report import Results, Row, compare, rates
-from timing import GpuTimer, Timer, host_times
+from report import Results, Row, compare, last_kernel, rates
+from serving import make_tokens, paginate
+from timing import Call, GpuTimer, Timer, host_times
 from workload import Inputs, Shape, bind, flex, make_inputs, ours, sdpa
 
 TOKENS = 16384
@@ -80,6 +84,7 @@ GRIDS = {
     "mma99-backward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, True, limits=_SMALL),
 }
 SECTIONS = (*GRIDS, "packed-forward", "packed-backward", "flex", "host", "compile")
+SECTIONS += gpu_serving.SECTIONS
 
 _COLD_COMPILE = """
 import sys, time, onchip
@@ -127,12 +132,16 @@ class Benchmark:
     lengths: Sequence[int] | None = None
     causal: bool | None = None
     device: str = "cuda"
+    batches: Sequence[int] | None = None
+    family: str | None = None
 
     def run(self, name: str) -> None:
         if name in GRIDS:
             self.grid(name, GRIDS[name])
         elif name.startswith("packed"):
             self.packed(name, name.endswith("backward"))
+        elif name in gpu_serving.SECTIONS:
+            self.serving(name)
         else:
             {"flex": self.flex, "host": self.host, "compile": self.compile}[name]()
 
@@ -171,7 +180,7 @@ class Benchmark:
             calls = [bind(ours(s), x, backward) for s, x in zip(pair, inputs, strict=True)]
             check(pair[1], inputs[1], calls[1])
             error = check(shape, inputs[0], calls[0])
-            kernel = {"kernel": getattr(onchip.last_report(), "kernel", None)}
+            kernel = {"kernel": last_kernel()}
             flops = [one.flops(backward) for one in pair]
             return rates(self.timer.medians(calls), flops, error) | kernel
 
@@ -188,25 +197,46 @@ class Benchmark:
         compile_ahead(shapes, device=self.device)
         self.results.table("flex", "forward, beside compiled FlexAttention", shapes, measure)
 
+    def serving(self, name: str) -> None:
+        limits, peer = {"family": self.family}, GRIDS["forward"].peer
+        sections = gpu_serving.Serving(
+            self.results, self.timer, limits, self.batches, self.device, peer
+        )
+        if name == "fp8":
+            sizes = {"head_dims": self.head_dims or [128], "lengths": self.lengths or [TOKENS]}
+            sections.fp8(dataclasses.replace(self, **sizes).select(PREFILL_GRID))
+        else:
+            getattr(sections, name.replace("-", "_"))()
+
     def host(self) -> None:
-        def measure(**options: Any) -> Row:
-            q, k, v, _ = self.inputs(Shape(1, 128, 2, 128))
-            views = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+        def measure(call: Call, tensors: Sequence[Tensor], **options: Any) -> Row:
+            views = [tensor.transpose(1, 2) for tensor in tensors]
             peer = torch.nn.functional.scaled_dot_product_attention
-            calls = [
-                functools.partial(onchip.attention, q, k, v, causal=True, **options),
-                functools.partial(peer, *views, is_causal=True),
-            ]
+            calls = [call, functools.partial(peer, *views, **options)]
             with sdpa_kernel(GRIDS["forward"].peer):
                 seconds = host_times(calls, torch.get_device_module(self.device).synchronize)
             return {"seconds": seconds[0], "peer_seconds": seconds[1]}
+
+        def plain(**options: Any) -> Row:
+            tensors = self.inputs(Shape(1, 128, 2, 128))[:3]
+            call = functools.partial(onchip.attention, *tensors, causal=True, **options)
+            return measure(call, tensors, is_causal=True)
+
+        def decode() -> Row:
+            shape = gpu_serving.DECODE_GRID[0]
+            tokens = make_tokens(shape, torch.bfloat16, self.device)
+            k, v, table, lengths = paginate(shape, tokens)
+            tables = {"page_table": table, "kv_lengths": lengths}
+            call = functools.partial(onchip.attention, tokens.q, k, v, **tables)
+            return measure(call, tokens, enable_gqa=True)
 
         def show(row: Row) -> str:
             return f"{row['seconds'] * 1e6:7.1f}{row['peer_seconds'] * 1e6:7.1f}"
 
         self.results.section("host", "microseconds of host time a warm call, onchip and cuDNN")
-        self.results.attempt("out", measure, show)
-        self.results.attempt("out and lse", lambda: measure(return_lse=True), show)
+        self.results.attempt("out", plain, show)
+        self.results.attempt("out and lse", lambda: plain(return_lse=True), show)
+        self.results.attempt("paged decode", decode, show)
 
     def compile(self) -> None:
         def measure(head_dim: int, causal: bool, backward: bool) -> Row:
@@ -243,6 +273,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-d", "--head-dim", type=int, nargs="+", choices=HEAD_DIMS)
     parser.add_argument("-s", "--length", type=int, nargs="+", choices=(1024, 4096, 16384))
     parser.add_argument("--causal", choices=("yes", "no"))
+    parser.add_argument("--batch", type=int, nargs="+", help="keeps these batch sizes of caches")
+    parser.add_argument("--family", help="the kernel family of the serving sections")
     parser.add_argument("--seconds", type=float, default=0.15, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
@@ -261,6 +293,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     results = Results(machine, "TFLOP/s", flags.json)
     causal = flags.causal and flags.causal == "yes"
     benchmark = Benchmark(results, GpuTimer(flags.seconds), flags.head_dim, flags.length, causal)
+    benchmark.batches, benchmark.family = flags.batch, flags.family
     for name in flags.sections or SECTIONS:
         benchmark.run(name)
     return int(results.failures > 0)

@@ -7,7 +7,7 @@ import json
 import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import onchip
 from accuracy import check
@@ -15,6 +15,19 @@ from timing import Timer
 from workload import Attend, Inputs, Shape, bind
 
 Row = dict[str, Any]
+AnyShape = TypeVar("AnyShape")
+
+
+class Columns(NamedTuple):
+    """What a table shows before each ratio."""
+
+    unit: str
+    heading: str
+    show: Callable[[Row], str]
+
+
+def last_kernel() -> str | None:
+    return getattr(onchip.last_report(), "kernel", None)
 
 
 def compare(
@@ -36,7 +49,7 @@ def rates(seconds: list[float], flops: list[float], error: float) -> Row:
         "peer_flops": peer,
         "ratio": ours / peer,
         "error_share": error,
-        "kernel": getattr(onchip.last_report(), "kernel", None),
+        "kernel": last_kernel(),
     }
 
 
@@ -72,20 +85,26 @@ class Results:
         self,
         name: str,
         title: str,
-        shapes: Iterable[Shape],
-        measure: Callable[[Shape], Row],
-        control: Callable[[Shape], list[float]] | None = None,
+        shapes: Iterable[AnyShape],
+        measure: Callable[[AnyShape], Row],
+        control: Callable[[AnyShape], list[float]] | None = None,
+        columns: Columns | None = None,
     ) -> None:
         """A section of ratios. `control` times the peer against itself, on the first shape."""
         shapes = list(shapes)
         if not shapes:
             return
         section = self.section(name, title)
-        print(f"  {self.unit:<34}{'onchip':>7}{'peer':>7}{'ratio':>7}{'error':>7}  kernel")
+        unit, heading, speeds = columns or (self.unit, f"{'onchip':>7}{'peer':>7}", self._flops)
+        print(f"  {unit:<34}{heading}{'ratio':>7}{'error':>7}  kernel")
+
+        def show(row: Row) -> str:
+            return f"{speeds(row)}{row['ratio']:7.3f}{row['error_share']:7.2f}  {row['kernel']}"
+
         ratios = []
         for shape in shapes:
             fields = {"shape": dataclasses.asdict(shape)}
-            row = self.attempt(str(shape), lambda s=shape, f=fields: f | measure(s), self._show)
+            row = self.attempt(str(shape), lambda s=shape, f=fields: f | measure(s), show)
             ratios += [row["ratio"]] if "ratio" in row else []
         if ratios:
             mean = section["geometric_mean"] = statistics.geometric_mean(ratios)
@@ -104,7 +123,6 @@ class Results:
         if self.path:
             self.path.write_text(json.dumps(self.document, indent=1) + "\n")
 
-    def _show(self, row: Row) -> str:
+    def _flops(self, row: Row) -> str:
         scale = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}[self.unit]
-        speeds = f"{row['flops'] / scale:7.0f}{row['peer_flops'] / scale:7.0f}"
-        return f"{speeds}{row['ratio']:7.3f}{row['error_share']:7.2f}  {row['kernel']}"
+        return f"{row['flops'] / scale:7.0f}{row['peer_flops'] / scale:7.0f}"

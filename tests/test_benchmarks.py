@@ -12,6 +12,8 @@ from torch.nn.attention import SDPBackend
 import accuracy
 import cpu
 import gpu
+import gpu_serving
+import serving
 import timing
 from report import Results
 from workload import Shape, bind, make_inputs, sdpa
@@ -34,7 +36,7 @@ def test_the_grids_and_their_work_are_as_documented():
 @pytest.mark.parametrize(
     ("where", "value", "message"),
     [
-        ((0, 5, 0, 3), 0.5, r"\[0, 5, 0, 3\] is off"),
+        ((0, 5, 0, 3), 0.5, r"\[0, :, 0\]\[5, 3\] is off"),
         ((1, 9, 1, 2), float("nan"), r"NaN or inf, such as at \[1, 9, 1, 2\]"),
         ((1, 40, 0), 0.5, "batch 1, token 32, head 0"),
     ],
@@ -103,13 +105,26 @@ def test_a_call_that_waits_for_the_gpu_is_not_timed(monkeypatch):
         timing.GpuTimer(seconds=0).medians([queue.wait])
 
 
-def test_gpu_sections_run_and_outlive_a_failing_row(monkeypatch, tmp_path):
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Peers that the CPU has, and small caches."""
+    for name, grid in gpu.GRIDS.items():
+        changed = dataclasses.replace(grid, peer=SDPBackend.FLASH_ATTENTION, limits={})
+        monkeypatch.setitem(gpu.GRIDS, name, changed)
+    for name in ("DECODE_GRID", "FORMAT_SHAPES", "CHUNKED_SHAPES"):
+        small = [
+            dataclasses.replace(
+                s, batch=2, keys=64, queries=min(s.queries, 20), heads=8, kv_heads=2
+            )
+            for s in getattr(gpu_serving, name)
+        ]
+        monkeypatch.setattr(gpu_serving, name, list(dict.fromkeys(small)))
+
+
+def test_gpu_sections_run_and_outlive_a_failing_row(on_cpu, monkeypatch, tmp_path):
     small = [Shape(2, 64, 2, 64), Shape(2, 64, 2, 64, True), Shape(2, 64, 2, 128)]
     monkeypatch.setattr(gpu, "PREFILL_GRID", [Shape(2, 64, 2, 64, softcap=-1.0), *small])
     monkeypatch.setattr(gpu, "PACKED_SHAPES", [Shape(1, 64, 2, 64, True, lengths=(5, 59))])
-    for name, grid in gpu.GRIDS.items():
-        on_cpu = dataclasses.replace(grid, peer=SDPBackend.FLASH_ATTENTION, limits={})
-        monkeypatch.setitem(gpu.GRIDS, name, on_cpu)
     results = Results({}, "GFLOP/s", tmp_path / "rows.json")
     benchmark = gpu.Benchmark(results, timing.CpuTimer(0, 0), head_dims=[64], device="cpu")
     for name in (
@@ -129,7 +144,34 @@ def test_gpu_sections_run_and_outlive_a_failing_row(monkeypatch, tmp_path):
     mean = sections["deterministic"]["geometric_mean"]
     assert mean == pytest.approx((full["ratio"] * causal["ratio"]) ** 0.5)
     assert control["control"] > 0
-    assert [len(section["rows"]) for section in sections.values()] == [4, 4, 1, 1, 2, 2]
+    assert [len(section["rows"]) for section in sections.values()] == [4, 4, 1, 1, 3, 2]
+
+
+def test_serving_sections_run(on_cpu, monkeypatch):
+    monkeypatch.setattr(gpu, "PREFILL_GRID", [Shape(2, 64, 2, 128, True), Shape(2, 64, 2, 64)])
+    results = Results({}, "GFLOP/s", None)
+    benchmark = gpu.Benchmark(results, timing.CpuTimer(0, 0), lengths=[64], device="cpu")
+    for name in gpu_serving.SECTIONS:
+        benchmark.run(name)
+    sections = results.document["sections"]
+    assert (results.failures, [len(s["rows"]) for s in sections.values()]) == (0, [2, 3, 1, 1, 1])
+    for row, bytes_a_head in zip(sections["decode-formats"]["rows"], (136, 136, 80), strict=True):
+        assert row["bytes_per_second"] * row["seconds"] == pytest.approx(512 * bytes_a_head)
+        assert row["ratio"] == pytest.approx(row["peer_seconds"] / row["seconds"])
+
+
+def test_a_wrong_decode_or_an_unwritten_cache_is_caught():
+    shape = serving.Decode(3, 32, heads=4, kv_heads=2, format="int8")
+    tokens = serving.make_tokens(shape, device="cpu")
+    cache = serving.paginate(shape, tokens)
+    call = serving.paged(shape, tokens, cache)
+    wrong = call()
+    wrong[1, 0, 2, 5] += 0.1
+    with pytest.raises(accuracy.WrongResult, match=r"out\[1\]\[0, 2, 5\] is off"):
+        serving.check_decode(shape, tokens, cache, lambda: wrong)
+    cache.v.codes.zero_()
+    with pytest.raises(accuracy.WrongResult, match="differs from what was appended"):
+        serving.check_decode(shape, tokens, cache, call)
 
 
 def test_cpu_benchmark_runs(monkeypatch, capsys):

@@ -117,8 +117,8 @@ def test_host_tensors_go_to_the_gpu_and_back(cuda):
 
 def test_the_copies_for_another_device_keep_every_layout(monkeypatch):
     """Runs the code that sends arrays to a GPU and back, with the CPU as the other device."""
-    queue = _calls._queue
-    monkeypatch.setattr(_calls, "_queue", lambda *x: (queue(*x)[0], None, True, None))
+    queue = _calls.find_queue
+    monkeypatch.setattr(_calls, "find_queue", lambda *x: (queue(*x)[0], None, True, None))
     q, k, v = qkv(F32, "cpu").values()
     tensors = {"q": q.mT.contiguous().mT, "k": k[:1].expand(k.shape), "v": v[..., 3:40]}
     extras = {"bias": randn(133, 70).T, "mask": (randn(133) > 0).expand(70, 133), "sinks": randn(4)}
@@ -130,7 +130,7 @@ def test_the_copies_for_another_device_keep_every_layout(monkeypatch):
 
 def test_scratch_is_asked_for_only_when_a_pass_needs_it(monkeypatch):
     """Runs the code that lends a GPU its scratch, on the CPU."""
-    queue, sizes = _calls._queue, []
+    queue, sizes = _calls.find_queue, []
 
     def lending(library, first, placement):
         def allocate(size):
@@ -139,7 +139,7 @@ def test_scratch_is_asked_for_only_when_a_pass_needs_it(monkeypatch):
 
         return queue(library, first, placement)[0], None, False, allocate
 
-    monkeypatch.setattr(_calls, "_queue", lending)
+    monkeypatch.setattr(_calls, "find_queue", lending)
     for backward in (False, True):
         assert_accurate(qkv(BF16, "cpu"), backward=backward)
         needed = onchip.last_report().scratch_bytes

@@ -8,6 +8,7 @@ from onchip import UnsupportedError
 
 X = np.zeros((2, 5, 4, 8), np.float32)
 PACKED = {"q": X[0], "k": X[0], "v": X[0], "cu_seqlens_q": [0, 5], "cu_seqlens_k": [0, 5]}
+PAGED = {"k": X[:, :4], "v": X[:, :4], "page_table": [[0], [1, 0]], "kv_lengths": [4, 5]}
 
 
 @pytest.mark.parametrize(
@@ -59,9 +60,28 @@ PACKED = {"q": X[0], "k": X[0], "v": X[0], "cu_seqlens_q": [0, 5], "cu_seqlens_k
         (PACKED | {"cu_seqlens_k": np.array([0.0, 5])}, TypeError, "must hold whole numbers"),
         (PACKED | {"cu_seqlens_k": np.array([0, 2**32 + 5])}, ValueError, "does not fit in int32"),
         (PACKED | {"cu_seqlens_k": np.array([[0, 5]])}, ValueError, r"has shape \[1, 2\]"),
-        ({"page_table": np.zeros((2, 1), np.int32)}, UnsupportedError, "page_table was given"),
-        ({"kv_lengths": [5, 5]}, UnsupportedError, "kv_lengths was given"),
-        ({"batch_invariant": True}, UnsupportedError, "batch_invariant is True"),
+        ({"page_table": [[0], [1]], "kv_lengths": [5, 5]}, ValueError, "so pages of 5"),
+        (PAGED | {"kv_lengths": None}, ValueError, "page_table needs kv_lengths"),
+        (PAGED | {"kv_lengths": [4, 9]}, ValueError, r"kv_lengths\[1\] is 9"),
+        (PAGED | {"kv_lengths": np.array([4, 2**32 + 1])}, ValueError, "has room for 0 to 8"),
+        (PAGED | {"kv_lengths": [4.0, 5]}, TypeError, "kv_lengths must hold whole numbers"),
+        (PAGED | {"kv_lengths": np.ones(2)}, TypeError, "kv_lengths is float64"),
+        (PAGED | {"kv_lengths": [4]}, ValueError, "kv_lengths has shape"),
+        (PAGED | {"kv_lengths": [5, 5]}, ValueError, r"page_table\[0, 1\] is -1"),
+        (PAGED | {"page_table": [[0], [1, 2]]}, ValueError, r"page_table\[1, 1\] is 2"),
+        (PAGED | {"page_table": [[0], [1, 2**32]]}, ValueError, "the cache has 2 pages"),
+        (PAGED | {"page_table": [0, 1]}, TypeError, "a list for each sequence"),
+        (PAGED | {"cu_seqlens_k": [0, 4, 9]}, ValueError, "cannot go with kv_lengths"),
+        (PAGED | {"cu_seqlens_k": [4, 5], "kv_lengths": None}, ValueError, "must rise from 0"),
+        (PAGED | {"dropout": 0.5}, UnsupportedError, "take no dropout"),
+        ({"batch_invariant": "yes"}, TypeError, "give True or False"),
+        ({"rope": 10000}, TypeError, "give an onchip.Rope"),
+        ({"rope": onchip.Rope(16)}, ValueError, "a head has only 8"),
+        ({"k_scale": float("nan")}, ValueError, "k_scale is nan"),
+        ({"v_scale": "2"}, TypeError, "give a number"),
+        ({"v_scale": np.ones(3, np.float32)}, ValueError, "v_scale has shape"),
+        ({"out_dtype": np.float16}, TypeError, "only FP8 queries have a choice"),
+        ({"out_dtype": np.int8}, TypeError, "give bfloat16 or float16"),
         ({"device": "tpu"}, ValueError, "unknown device"),
         ({"device": "cuda:99"}, RuntimeError, "(?i)cuda|nvidia"),
     ],

@@ -5,19 +5,29 @@ the same kind of array.
 """
 
 from . import _native, plan
+from ._append import append_kv
 from ._attention import attention
 from ._devices import DeviceInfo, device_options, devices, set_num_threads
 from ._errors import UnsupportedError
 from ._kernels import last_report, warm
+from ._kv_cache import KvCache, KvStep
 from ._merge import merge
-from ._native import Report
+from ._native import Report, SequenceId
+from ._quantized import QuantizedKv
+from ._rope import Rope
 
 __version__: str = _native.VERSION
 
 __all__ = [
     "DeviceInfo",
+    "KvCache",
+    "KvStep",
+    "QuantizedKv",
     "Report",
+    "Rope",
+    "SequenceId",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "device_options",
     "devices",

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
-from . import _calls, _offsets
+from . import _calls, _offsets, _serving
 from ._arrays import find_library, library_of, require
 from ._arrays.base import Library
 from ._devices import current_limits
-from ._errors import UnsupportedError
 from ._options import Options, flag, is_top_left, number, seed_value, window_sides
+from ._rope import Rope
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,6 +38,11 @@ class _Keywords(TypedDict, total=False):
     cu_seqlens_k: Any
     page_table: Any
     kv_lengths: Any
+    rope: Rope | None
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    out_dtype: Any
     deterministic: bool
     batch_invariant: bool
     device: Any
@@ -45,15 +50,15 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = ..., **rest: Unpack[_Keywords]
+    q: Array, k: Any, v: Any, *, return_lse: Literal[False] = ..., **rest: Unpack[_Keywords]
 ) -> Array: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **rest: Unpack[_Keywords]
+    q: Array, k: Any, v: Any, *, return_lse: Literal[True], **rest: Unpack[_Keywords]
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool, **rest: Unpack[_Keywords]
+    q: Array, k: Any, v: Any, *, return_lse: bool, **rest: Unpack[_Keywords]
 ) -> Array | tuple[Array, Array]: ...
 def attention(
     q: Any,
@@ -75,6 +80,11 @@ def attention(
     cu_seqlens_k: Any = None,
     page_table: Any = None,
     kv_lengths: Any = None,
+    rope: Rope | None = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out_dtype: Any = None,
     deterministic: bool = False,
     batch_invariant: bool = False,
     return_lse: bool = False,
@@ -84,11 +94,12 @@ def attention(
 
     A score is ``scale * q.k``, then capped, plus the bias, minus the ALiBi term; then the masks
     apply. A query that sees no key gets an output of 0 and a log-sum-exp of -inf (or its sink).
+    Caches, FP8, `rope`, the three scales and `batch_invariant` are for inference, with no gradient.
 
     Args:
-        q: ``[batch, queries, heads, head_dim]`` in float32, float16 or bfloat16, in any strides.
+        q: ``[batch, queries, heads, head_dim]`` in float32, float16, bfloat16 or E4M3.
         k: ``[batch, keys, kv_heads, head_dim]``. Each run of ``heads / kv_heads`` query heads
-            shares one of these heads.
+            shares one of these heads. It and `v` may be FP8, or each a `QuantizedKv`.
         v: ``[batch, keys, kv_heads, value_dim]``.
         causal: Hides the keys after the diagonal.
         align: Where the diagonal lies for `causal`, `window` and ALiBi: through the last query and
@@ -106,11 +117,20 @@ def attention(
             By default it is drawn from PyTorch's generator for tensors, and at random otherwise.
         cu_seqlens_q: Where each sequence of a packed batch starts, and the token count last. The
             arrays then have no batch axis. Offsets on the host are checked; on a GPU, clamped.
-        cu_seqlens_k: The same for the keys.
-        page_table: Refused: this release has no paged caches.
-        kv_lengths: Refused likewise.
+        cu_seqlens_k: The same for the keys. Leave it out if they are in a cache, which keeps its
+            four axes. With a `page_table`, it can stand for `kv_lengths`.
+        page_table: ``[batch, pages a sequence]``. `k` and `v` are then
+            ``[pages, page_size, kv_heads, size]``, with a page size that is a power of two to 256.
+        kv_lengths: How many keys each sequence has, its queries' own included. On the host, this
+            and the table are checked; on a GPU they are never read back, and a fault is harmless.
+        rope: Turns each query by the position of its diagonal. The keys must be turned already.
+        q_scale: Multiplies `q`: a number, or float32 that broadcasts to ``[batch, kv_heads]``.
+        k_scale: Likewise for `k`.
+        v_scale: Likewise for `v`.
+        out_dtype: The output's type when `q` is FP8: bfloat16, the default, or float16.
         deterministic: Makes the backward pass give the same bits every time, as the forward does.
-        batch_invariant: Refused if True: this release makes no such promise.
+        batch_invariant: Gives each token the same bits whatever shares its batch and, over a
+            cache, whatever the page size. It costs some speed.
         return_lse: Also returns the natural log-sum-exp, float32 ``[batch, heads, queries]``.
         device: Sends host arrays to ``"cuda"``, ``"cuda:N"`` or ``"auto"`` and the results back.
 
@@ -125,11 +145,14 @@ def attention(
     """
     # Defaults are recognised by identity, so that a call pays only for the options that it uses.
     library = library_of("q", q)
+    serving = not (
+        page_table is kv_lengths is rope is q_scale is k_scale is v_scale is out_dtype is None
+    )
     if type(k) is not type(q) or type(v) is not type(q):
-        require(library, "k", k)
-        require(library, "v", v)
-    if page_table is not None or kv_lengths is not None or batch_invariant is not False:
-        _refuse_unsupported(page_table, kv_lengths, batch_invariant)
+        serving |= _serving.is_stored(library, "k", k) | _serving.is_stored(library, "v", v)
+    if batch_invariant is not False:
+        batch_invariant = flag("batch_invariant", batch_invariant)
+        serving |= batch_invariant
     dropout = number("dropout", dropout)
     stored_seed = None
     if dropout or seed is not None:
@@ -144,8 +167,13 @@ def attention(
         seed or 0,
         deterministic is not False and flag("deterministic", deterministic),
     )
+    query_offsets = None
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        cu_seqlens_q, cu_seqlens_k = _offsets.normalise(library, cu_seqlens_q, cu_seqlens_k)
+        if _serving.is_over_cache(k, cu_seqlens_k, page_table, kv_lengths):
+            kv_lengths = _serving.find_lengths(library, cu_seqlens_k, page_table, kv_lengths)
+            serving, query_offsets, cu_seqlens_q, cu_seqlens_k = True, cu_seqlens_q, None, None
+        else:
+            cu_seqlens_q, cu_seqlens_k = _offsets.normalise(library, cu_seqlens_q, cu_seqlens_k)
     extras = None
     if not (bias is mask is alibi_slopes is sinks is stored_seed is cu_seqlens_q is None):
         arrays = bias, mask, alibi_slopes, sinks, stored_seed
@@ -155,8 +183,21 @@ def attention(
         extras = (*arrays, cu_seqlens_q, cu_seqlens_k)
     placement = None if device is None else str(device), current_limits()
     return_lse = return_lse is not False and flag("return_lse", return_lse)
-    run = _RUNNERS.get(library) or _find_runner(library)
-    results = run(q, k, v, extras, options, placement, return_lse)
+    if serving:
+        results = _serving.infer(
+            library,
+            _serving.attention,
+            (q, k, v, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale),
+            (q, k, v, extras),
+            (page_table, kv_lengths, query_offsets),
+            (rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype),
+            options,
+            placement,
+            return_lse,
+        )
+    else:
+        run = _RUNNERS.get(library) or _find_runner(library)
+        results = run(q, k, v, extras, options, placement, return_lse)
     return results if return_lse else results[0]
 
 
@@ -166,19 +207,6 @@ def _find_runner(library: Library) -> Runner:
 
         return _RUNNERS.setdefault(library, _autograd.attention)
     return _RUNNERS.setdefault(library, functools.partial(_calls.attention, library))
-
-
-def _refuse_unsupported(page_table: Any, kv_lengths: Any, batch_invariant: Any) -> None:
-    if page_table is not None or kv_lengths is not None:
-        raise UnsupportedError(
-            f"{'kv_lengths' if page_table is None else 'page_table'} was given, but this release "
-            "has no paged caches; gather the keys into a packed batch with cu_seqlens_k"
-        )
-    if flag("batch_invariant", batch_invariant):
-        raise UnsupportedError(
-            "batch_invariant is True, but this release does not promise the same bits "
-            "in every batch; leave it out"
-        )
 
 
 def _choose_seed(library: Library, q: Any, seed: Any) -> tuple[int, Any]:

@@ -51,6 +51,18 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], placement: Placement) -> Res
     return _apply(_Merge, placement, *outs, *lses)
 
 
+def infer(function: Callable[..., Any], arrays: Sequence[Any], *arguments: Any) -> Any:
+    """Calls something that has no derivative, unless one of `arrays` asks for one."""
+    if is_dynamo_compiling():
+        return _untraced(infer, function, arrays, *arguments)
+    if _is_tracked(arrays):
+        raise UnsupportedError(
+            "a tensor requires a gradient, but KV caches, scales, rope= and batch_invariant are "
+            "for inference and give none; call under torch.no_grad(), or detach it"
+        )
+    return function(*arguments)
+
+
 def _untraced(function: Any, *arguments: Any) -> Results:
     """Keeps torch.compile out: it cannot see that a native call writes through addresses."""
     disable: Callable[[Any], Callable[..., Results]] = torch.compiler.disable

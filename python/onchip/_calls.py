@@ -36,10 +36,12 @@ def attention(
     global last_report
     inputs = _inputs(library, q, k, v, extras)
     first = inputs[0]
-    queue = _queue(library, first, placement)
-    shape = tuple(first[SHAPE])
-    out = library.empty(first, shape[:-1] + tuple(inputs[2][SHAPE])[-1:], first[DTYPE])
-    lse = library.empty(first, _lse_shape(shape), "f32") if with_lse else None
+    queue = find_queue(library, first, placement)
+    shape, dtype = tuple(first[SHAPE]), first[DTYPE]
+    if dtype == "fp8":
+        dtype = "bf16"
+    out = library.empty(first, shape[:-1] + tuple(inputs[2][SHAPE])[-1:], dtype)
+    lse = library.empty(first, lse_shape(shape), "f32") if with_lse else None
     last_report = _native.attention(queue, inputs, options, out, lse)
     return library.deliver(out), lse and library.deliver(lse)
 
@@ -79,7 +81,7 @@ def attention_backward(
         library.describe("d_out", d_out),
         None if d_lse is None else library.describe("d_lse", d_lse),
     )
-    queue = _queue(library, inputs[0], placement)
+    queue = find_queue(library, inputs[0], placement)
     last_report = _native.attention_backward(queue, inputs, options, described, wanted)
     return [result and library.deliver(result) for result in wanted]
 
@@ -92,9 +94,9 @@ def merge(
         for index, (out, lse) in enumerate(zip(outs, lses, strict=True))
     ]
     first = parts[0][0]
-    queue = _queue(library, first, placement)
+    queue = find_queue(library, first, placement)
     out = library.empty(first, first[SHAPE], first[DTYPE])
-    lse = library.empty(first, _lse_shape(tuple(first[SHAPE])), "f32")
+    lse = library.empty(first, lse_shape(tuple(first[SHAPE])), "f32")
     _native.merge(queue, parts, out, lse)
     return library.deliver(out), library.deliver(lse)
 
@@ -103,21 +105,23 @@ def _inputs(
     library: Library, q: Any, k: Any, v: Any, extras: Extras | None
 ) -> tuple[Raw, Raw, Raw, list[Raw | None] | None]:
     describe = library.describe
-    described = None
-    if extras is not None:
-        described = [
-            None if array is None else _offsets.describe(library, name, array)
-            for name, array in zip(EXTRA_NAMES, extras, strict=True)
-        ]
+    described = None if extras is None else describe_extras(library, extras)
     return describe("q", q), describe("k", k), describe("v", v), described
 
 
-def _lse_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def describe_extras(library: Library, extras: Extras) -> list[Raw | None]:
+    return [
+        None if array is None else _offsets.describe(library, name, array)
+        for name, array in zip(EXTRA_NAMES, extras, strict=True)
+    ]
+
+
+def lse_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Swaps tokens and heads. Slices let a wrong rank through to the native half's error."""
     return shape[:-3] + shape[-2:-1] + shape[-3:-2]
 
 
-def _queue(library: Library, first: Raw, placement: Placement) -> Queue:
+def find_queue(library: Library, first: Raw, placement: Placement) -> Queue:
     name, limits = placement
     location = first[LOCATION]
     if location == HOST:

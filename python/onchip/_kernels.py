@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _calls, _native
 from ._devices import current_limits, open_device
-from ._options import flag, whole_number
+from ._options import flag, format_name, type_name, whole_number
 
 
 def last_report() -> _native.Report | None:
@@ -29,13 +29,19 @@ def warm(
     packed: bool = False,
     backward: bool = False,
     deterministic: bool = False,
+    kv_format: Any = None,
+    queries: int | None = None,
+    group: int = 1,
+    batch_invariant: bool = False,
     device: Any = "auto",
 ) -> _native.Report:
     """Chooses one variant's kernel and compiles it if need be, so that no later call waits for it.
 
     `dtype`, and `bias` if there will be one, are types, such as ``"bf16"`` or ``torch.bfloat16``.
-    The switches say which options of `attention` the calls will use. Lengths and batch sizes never
-    change the kernel. Several threads may compile at once.
+    The switches say which options of `attention` the calls will use. `kv_format` is that of a cache
+    that is read with ``kv_lengths``, and `packed` then stays False. Decoding has its own kernels:
+    give the `queries` that a sequence has, and the `group` of query heads that share a KV head.
+    Other lengths and batch sizes never change the kernel. Several threads may compile at once.
     """
     switches = {
         "causal": causal,
@@ -47,16 +53,16 @@ def warm(
         "packed": packed,
         "backward": backward,
         "deterministic": deterministic,
+        "batch_invariant": batch_invariant,
     }
+    group = whole_number("group", group, 1)
+    decode = None if queries is None else (whole_number("queries", queries, 0), group)
     return _native.warm(
         open_device(str(device), current_limits()),
-        _type_name(dtype),
+        type_name(dtype),
         whole_number("head_dim", head_dim, 1),
         whole_number("value_dim", head_dim if value_dim is None else value_dim, 1),
-        None if bias is None else _type_name(bias),
+        None if bias is None else type_name(bias),
+        (None if kv_format is None else format_name(kv_format), decode),
         [flag(name, value) for name, value in switches.items()],
     )
-
-
-def _type_name(dtype: Any) -> str:
-    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]

@@ -7,6 +7,9 @@ _Inputs: TypeAlias = tuple[_Raw, _Raw, _Raw, Sequence[_Raw | None] | None]
 _Options: TypeAlias = tuple[
     bool, bool, tuple[int | None, int | None], float | None, float | None, float, int, bool
 ]
+_Stored: TypeAlias = tuple[_Raw, tuple[_Raw, int] | None]
+_Addressing: TypeAlias = tuple[_Raw | None, _Raw | None, _Raw | None]
+_Modifiers: TypeAlias = tuple[Rope | None, bool, _Raw | None, _Raw | None, _Raw | None]
 
 VERSION: str
 
@@ -22,6 +25,7 @@ class Device:
     ) -> Device: ...
     @property
     def location(self) -> int: ...
+    def synchronize(self) -> None: ...
     def info(self) -> dict[str, Any]: ...
 
 @final
@@ -54,6 +58,81 @@ class Array:
         copy: bool | None = None,
     ) -> object: ...
 
+@final
+class Rope:
+    def __new__(
+        cls, size: int, base: float, interleaved: bool, scaling: Sequence[tuple[str, Any]]
+    ) -> Rope: ...
+    @property
+    def frequencies(self) -> list[float]: ...
+    @property
+    def gain(self) -> float: ...
+
+@final
+class SequenceId:
+    """Names one sequence of a `KvCache`. It can be compared, and be a dict's key."""
+
+@final
+class KvCache:
+    def __new__(
+        cls, device: Device, format: str, sizes: Sequence[int], max_length: int | None
+    ) -> KvCache: ...
+    def add_sequence(self) -> SequenceId: ...
+    def fork(self, sequence: SequenceId) -> SequenceId: ...
+    def truncate(self, sequence: SequenceId, length: int) -> None: ...
+    def free(self, sequence: SequenceId) -> None: ...
+    def length(self, sequence: SequenceId) -> int: ...
+    def reserve(
+        self, queue: _Queue, batch: Sequence[SequenceId], counts: Sequence[int]
+    ) -> None: ...
+    def write(
+        self, queue: _Queue, layer: int, new: tuple[_Raw, _Raw], rope: Rope | None
+    ) -> None: ...
+    def append(
+        self,
+        queue: _Queue,
+        batch: Sequence[SequenceId],
+        layers: Sequence[tuple[_Raw, _Raw]],
+        rope: Rope | None,
+    ) -> None: ...
+    def serve(
+        self,
+        queue: _Queue,
+        inputs: tuple[_Raw, int],
+        extras: Sequence[_Raw | None] | None,
+        options: _Options,
+        modifiers: _Modifiers,
+        results: tuple[_Raw, _Raw | None],
+    ) -> Report: ...
+    @property
+    def has_step(self) -> bool: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def max_length(self) -> int: ...
+    @property
+    def free_pages(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+def kv_layout(format: str, size: int) -> tuple[str, str, int, int]: ...
+def is_rotated(format: str) -> bool: ...
+def serve(
+    queue: _Queue,
+    inputs: tuple[_Raw, _Stored, _Stored, _Addressing],
+    extras: Sequence[_Raw | None] | None,
+    options: _Options,
+    modifiers: _Modifiers,
+    results: tuple[_Raw, _Raw | None],
+) -> Report: ...
+def append(
+    queue: _Queue,
+    new: tuple[_Raw, _Raw],
+    cache: tuple[_Stored, _Stored],
+    addressing: _Addressing,
+    rope: Rope | None,
+    scales: tuple[_Raw | None, _Raw | None],
+) -> None: ...
 def read_dlpack(capsule: object, location: int) -> _Raw: ...
 def add_search_root(root: str) -> None: ...
 def detect() -> list[str]: ...
@@ -74,6 +153,7 @@ def warm(
     head_dim: int,
     value_dim: int,
     bias: str | None,
+    serving: tuple[str | None, tuple[int, int] | None],
     switches: Sequence[bool],
 ) -> Report: ...
 

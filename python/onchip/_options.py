@@ -10,6 +10,13 @@ Options = tuple[bool, bool, Window, float | None, float | None, float, int, bool
 """Causal, top-left, window, scale, softcap, dropout, seed and deterministic."""
 
 _LARGEST = 2**63 - 1
+_FORMATS = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "fp8",
+    "float8_e5m2": "fp8-e5m2",
+}
 
 
 def flag(name: str, value: Any) -> bool:
@@ -41,6 +48,17 @@ def number(name: str, value: Any) -> float:
         return float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large; give a finite number") from None
+
+
+def type_name(dtype: Any) -> str:
+    """The name of any library's type, as that library spells it."""
+    return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
+
+
+def format_name(kv_format: Any) -> str:
+    """A KV format, given by its name or by the type of its elements."""
+    name = type_name(kv_format)
+    return _FORMATS.get(name, name)
 
 
 def is_top_left(align: Any) -> bool:

@@ -7,27 +7,39 @@ use pyo3::types::PyTuple;
 use crate::device::{Device, Report};
 use crate::error::Result;
 use crate::raw::Raw;
+use crate::scratch::{Hint, Pass};
 use crate::session::Session;
 
 /// The Python half's `Options`: causal, top-left, window, scale, softcap, dropout, seed, deterministic.
-type Options =
+pub type Options =
     (bool, bool, (Option<usize>, Option<usize>), Option<f32>, Option<f32>, f32, u64, bool);
 
 /// The bias, mask, ALiBi slopes, sinks, stored seed and both offsets.
-type Extras<'py> = [Option<Raw<'py>>; 7];
+pub type Extras<'py> = [Option<Raw<'py>>; 7];
 
 fn describe(
     session: &mut Session<'_>,
     (q, k, v, extras): (Raw, Raw, Raw, Option<Extras>),
-    (causal, top_left, (left, right), scale, softcap, dropout, seed, deterministic): Options,
+    options: Options,
 ) -> Result<Attention<'static>> {
-    let mut call =
-        Attention::new(session.input("q", &q)?, session.input("k", &k)?, session.input("v", &v)?)
-            .causal(causal)
-            .align(if top_left { Align::TopLeft } else { Align::BottomRight })
-            .window(left, right)
-            .dropout(dropout, seed)
-            .deterministic(deterministic);
+    let call =
+        Attention::new(session.input("q", &q)?, session.input("k", &k)?, session.input("v", &v)?);
+    configure(session, call, extras, options)
+}
+
+/// Applies the options that every kind of attention takes.
+pub fn configure<'a>(
+    session: &mut Session<'_>,
+    call: Attention<'a>,
+    extras: Option<Extras>,
+    (causal, top_left, (left, right), scale, softcap, dropout, seed, deterministic): Options,
+) -> Result<Attention<'a>> {
+    let mut call = call
+        .causal(causal)
+        .align(if top_left { Align::TopLeft } else { Align::BottomRight })
+        .window(left, right)
+        .dropout(dropout, seed)
+        .deterministic(deterministic);
     if let Some(scale) = scale {
         call = call.scale(scale);
     }
@@ -58,10 +70,10 @@ fn describe(
     Ok(call)
 }
 
-/// Applies a builder's method if there is a view to give it.
-fn with<'a, T>(builder: T, view: Option<ViewMut<'a>>, method: fn(T, ViewMut<'a>) -> T) -> T {
-    match view {
-        Some(view) => method(builder, view),
+/// Applies a builder's method if there is a value to give it.
+pub fn with<T, V>(builder: T, value: Option<V>, method: impl FnOnce(T, V) -> T) -> T {
+    match value {
+        Some(value) => method(builder, value),
         None => builder,
     }
 }
@@ -89,16 +101,28 @@ pub fn attention<'py>(
 ) -> Result<Report> {
     let mut session = Session::new(queue)?;
     let call = describe(&mut session, inputs, options)?;
+    forward(session, &call, Pass::Forward, out, lse)
+}
+
+/// Runs a described call into `out` and `lse`.
+pub fn forward(
+    mut session: Session<'_>,
+    call: &Attention<'_>,
+    pass: Pass,
+    out: &Raw<'_>,
+    lse: Option<&Raw<'_>>,
+) -> Result<Report> {
     let mut outputs = Outputs {
         out: session.output("out", out)?,
         lse: lse.map(|lse| session.output("lse", lse)).transpose()?,
     };
     let report = session.run(
+        Hint::new(pass, outputs.out.view().shape()),
         &mut outputs,
         |device, outputs, scratch| {
             call.run_into(device, with(outputs.lend(), scratch, OutputsMut::scratch))
         },
-        |device, outputs| call.prepare(device, &outputs.lend()),
+        |device, outputs| Ok(call.prepare(device, &outputs.lend())?.scratch_bytes()),
     )?;
     session.finish()?;
     Ok(Report(report))
@@ -146,18 +170,19 @@ pub fn attention_backward<'py>(
         sinks: d_sinks.map(|raw| output("d_sinks", raw)).transpose()?,
     };
     let report = session.run(
+        Hint::new(Pass::Backward, gradients.qkv[0].view().shape()),
         &mut gradients,
         |device, gradients, scratch| {
             call.run_into(device, with(gradients.lend(), scratch, GradientsMut::scratch))
         },
-        |device, gradients| call.prepare(device, &gradients.lend()),
+        |device, gradients| Ok(call.prepare(device, &gradients.lend())?.scratch_bytes()),
     )?;
     session.finish()?;
     Ok(Report(report))
 }
 
 /// Gets one variant ready. The switches are causal, window, softcap, mask, ALiBi, dropout, packed,
-/// backward and deterministic.
+/// backward, deterministic and batch-invariant; `decode` is the queries and the heads of a group.
 #[pyfunction]
 pub fn warm(
     device: &Bound<'_, Device>,
@@ -165,9 +190,12 @@ pub fn warm(
     head_dim: usize,
     value_dim: usize,
     bias: Option<&str>,
-    switches: [bool; 9],
+    serving: (Option<&str>, Option<(usize, usize)>),
+    switches: [bool; 10],
 ) -> Result<Report> {
-    let [causal, window, softcap, mask, alibi, dropout, packed, backward, deterministic] = switches;
+    let [causal, window, softcap, mask, alibi, dropout, packed, backward, deterministic, invariant] =
+        switches;
+    let (cache, decode) = serving;
     let spec = AttentionSpec::new(dtype.parse()?, head_dim)
         .value_dim(value_dim)
         .bias(bias.map(str::parse).transpose()?)
@@ -179,7 +207,10 @@ pub fn warm(
         .dropout(dropout)
         .packed(packed)
         .backward(backward)
-        .deterministic(deterministic && backward);
+        .deterministic(deterministic && backward)
+        .batch_invariant(invariant);
+    let spec = with(spec, cache.map(str::parse).transpose()?, AttentionSpec::cache);
+    let spec = with(spec, decode, |spec, (queries, group)| spec.decode(queries, group));
     let opened = &device.get().0;
     Ok(Report(device.py().detach(|| opened.warm(&spec))?))
 }

@@ -58,6 +58,11 @@ impl Device {
         }
     }
 
+    /// Waits for the work on onchip's own stream.
+    fn synchronize(&self, py: Python<'_>) -> Result<()> {
+        Ok(py.detach(|| self.0.synchronize())?)
+    }
+
     /// What was detected, by the field names of Python's `DeviceInfo`.
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (info, fields) = (self.0.info(), PyDict::new(py));

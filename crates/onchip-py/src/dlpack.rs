@@ -21,7 +21,9 @@ fn element(dtype: DType) -> DLDataType {
     let code = match dtype {
         DType::F32 | DType::F16 => DLDataTypeCode::FLOAT,
         DType::BF16 => DLDataTypeCode::BFLOAT,
-        DType::I32 | DType::I64 => DLDataTypeCode::INT,
+        DType::F8E4M3 => DLDataTypeCode::FLOAT8_E4M3FN,
+        DType::F8E5M2 => DLDataTypeCode::FLOAT8_E5M2,
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 => DLDataTypeCode::INT,
         DType::Bool => DLDataTypeCode::BOOL,
         _ => DLDataTypeCode::UINT,
     };

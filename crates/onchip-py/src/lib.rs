@@ -7,9 +7,13 @@ mod attention;
 mod device;
 mod dlpack;
 mod error;
+mod kv_cache;
 mod merge;
 mod plan;
 mod raw;
+mod rope;
+mod scratch;
+mod serving;
 mod session;
 
 #[pyo3::pymodule]
@@ -21,9 +25,15 @@ mod _native {
     #[pymodule_export]
     use crate::dlpack::{Array, read_dlpack};
     #[pymodule_export]
+    use crate::kv_cache::{KvCache, SequenceId};
+    #[pymodule_export]
     use crate::merge::merge;
     #[pymodule_export]
     use crate::plan::{Arena, Plan, Tile, plan_target, plan_targets};
+    #[pymodule_export]
+    use crate::rope::Rope;
+    #[pymodule_export]
+    use crate::serving::{append, is_rotated, kv_layout, serve};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

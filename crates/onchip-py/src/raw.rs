@@ -10,8 +10,19 @@ use crate::error::{Result, about};
 
 /// No tensor of any operation has more axes.
 const MAX_RANK: usize = 6;
-pub const DTYPES: [DType; 7] =
-    [DType::BF16, DType::F16, DType::F32, DType::I32, DType::I64, DType::U8, DType::Bool];
+pub const DTYPES: [DType; 11] = [
+    DType::BF16,
+    DType::F16,
+    DType::F32,
+    DType::I32,
+    DType::I64,
+    DType::U8,
+    DType::Bool,
+    DType::F8E4M3,
+    DType::F8E5M2,
+    DType::I8,
+    DType::I16,
+];
 
 /// `(address, type name, location, shape, strides, owner)`. Location -1 is the host; strides count
 /// elements, and `None` means row-major.
@@ -24,7 +35,7 @@ pub type Raw<'py> = Bound<'py, PyTuple>;
 pub struct Parts<'n> {
     name: &'n str,
     first: *mut u8,
-    dtype: DType,
+    pub dtype: DType,
     location: Location,
     rank: usize,
     shape: [usize; MAX_RANK],
@@ -84,10 +95,10 @@ impl<'n> Parts<'n> {
             .map_err(|error| about(self.name, error))
     }
 
-    /// An array that was just made for a result, for writing until the native call returns.
+    /// A result or a cache, for writing until the native call returns.
     pub fn view_mut(&self) -> Result<ViewMut<'static>> {
         let (shape, strides) = (&self.shape[..self.rank], &self.strides[..self.rank]);
-        // SAFETY: the promise of `Raw`, and nothing else knows of a new array yet.
+        // SAFETY: the promise of `Raw`. A result is new, and a cache's owner has asked for it to be written.
         unsafe { ViewMut::from_raw_parts(self.first, self.location, self.dtype, shape, strides) }
             .map_err(|error| about(self.name, error))
     }

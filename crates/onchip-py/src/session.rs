@@ -1,7 +1,7 @@
 //! One native call: its device and stream, its scratch, and the copies of host arrays sent to a GPU.
 #![allow(unsafe_code)]
 
-use onchip::{Buffer, DType, ErrorKind, Location, Report, View, ViewMut};
+use onchip::{Buffer, DType, ErrorKind, Location, View, ViewMut};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -9,6 +9,7 @@ use pyo3::types::PyTuple;
 use crate::device::Device;
 use crate::error::Result;
 use crate::raw::{Parts, Raw, row_major};
+use crate::scratch::{Hint, Outcome};
 
 /// Lends views that are valid until [`finish`](Self::finish).
 pub struct Session<'py> {
@@ -73,6 +74,11 @@ impl<'py> Session<'py> {
         Ok(unsafe { View::from_raw_parts(first, location, dtype, shape, &strides) }?)
     }
 
+    /// An [`input`](Self::input) that may be absent.
+    pub fn optional(&mut self, name: &str, raw: &Option<Raw<'_>>) -> Result<Option<View<'static>>> {
+        raw.as_ref().map(|raw| self.input(name, raw)).transpose()
+    }
+
     /// A result: `raw` is a new row-major array, made where an input is.
     pub fn output(&mut self, name: &str, raw: &Raw<'_>) -> Result<ViewMut<'static>> {
         let target = Parts::read(name, raw)?.view_mut()?;
@@ -93,33 +99,45 @@ impl<'py> Session<'py> {
 
     /// Runs a pass without the GIL, with scratch from the caller's allocator if there is one.
     ///
-    /// Most calls need no scratch, so the first try lends none at all. A call that needs some is refused
-    /// before it does any work, and only then is its size asked for.
-    pub fn run<T: Send>(
+    /// The first try lends what such calls took before, which is mostly nothing. A call that needs more is
+    /// refused before it does any work, and only then is its size asked for.
+    pub fn run<T: Send, R: Outcome>(
         &self,
+        hint: Hint,
         results: &mut T,
-        run: impl Fn(&onchip::Device, &mut T, Option<ViewMut>) -> onchip::Result<Report> + Sync,
-        prepare: impl Fn(&onchip::Device, &mut T) -> onchip::Result<Report> + Sync,
-    ) -> Result<Report> {
+        run: impl Fn(&onchip::Device, &mut T, Option<ViewMut>) -> onchip::Result<R> + Sync,
+        prepare: impl Fn(&onchip::Device, &mut T) -> onchip::Result<usize> + Sync,
+    ) -> Result<R> {
         let (py, device) = (self.py, &self.device);
         let Some(allocate) = &self.allocate else {
             return Ok(py.detach(|| run(device, results, None))?);
         };
-        let nowhere = std::ptr::without_provenance_mut(1 << 12);
-        // SAFETY: it has no elements.
-        let empty =
-            unsafe { ViewMut::from_raw_parts(nowhere, device.location(), DType::U8, &[0], &[1]) }?;
-        let refusal = match py.detach(|| run(device, results, Some(empty))) {
-            Err(error) if error.kind() == ErrorKind::InvalidInput => error,
-            result => return Ok(result?),
+        let attempt = |results: &mut T, bytes: usize| -> Result<_> {
+            let owner = (bytes > 0).then(|| allocate.call1((bytes,))).transpose()?;
+            let scratch = match &owner {
+                Some(raw) => {
+                    Parts::read("scratch", raw.cast().map_err(PyErr::from)?)?.view_mut()?
+                }
+                None => no_scratch(device.location())?,
+            };
+            Ok(py.detach(|| run(device, results, Some(scratch))))
         };
-        let bytes = py.detach(|| prepare(device, results))?.scratch_bytes();
-        if bytes == 0 {
+        let lent = hint.bytes();
+        let refusal = match attempt(results, lent).inspect_err(|_| hint.forget())? {
+            Ok(outcome) => {
+                hint.record(lent, outcome.scratch_bytes().unwrap_or(lent));
+                return Ok(outcome);
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidInput => error,
+            Err(error) => return Err(error.into()),
+        };
+        let needed = py.detach(|| prepare(device, results))?;
+        if needed <= lent {
             return Err(refusal.into());
         }
-        let raw: Raw = allocate.call1((bytes,))?.cast_into().map_err(PyErr::from)?;
-        let scratch = Parts::read("scratch", &raw)?.view_mut()?;
-        Ok(py.detach(|| run(device, results, Some(scratch)))?)
+        let outcome = attempt(results, needed)??;
+        hint.record(lent, needed);
+        Ok(outcome)
     }
 
     /// Brings staged results back to the host.
@@ -139,6 +157,12 @@ impl<'py> Session<'py> {
         }
         Ok(())
     }
+}
+
+fn no_scratch(location: Location) -> onchip::Result<ViewMut<'static>> {
+    let nowhere = std::ptr::without_provenance_mut(1 << 12);
+    // SAFETY: it has no elements.
+    unsafe { ViewMut::from_raw_parts(nowhere, location, DType::U8, &[0], &[1]) }
 }
 
 /// The bytes, in row-major order, of the part of a host view that starts at its origin and has `shape`.

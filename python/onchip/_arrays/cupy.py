@@ -6,13 +6,14 @@ from typing import Any
 
 import cupy
 
-from .base import DTYPE, LOCATION, LONG_NAMES, OWNER, Library, Raw
-from .numpy import element_strides, type_name
+from .base import DTYPE, LOCATION, OWNER, Library, Raw
+from .numpy import clamp_indices, element_strides, element_type, type_name
 
 
 class CuPy(Library):
     name = "CuPy array"
     lends_scratch = True
+    module = cupy
 
     def describe(self, name: str, array: Any) -> Raw:
         if any(stride % array.itemsize for stride in array.strides):
@@ -21,21 +22,33 @@ class CuPy(Library):
         return array.data.ptr, type_name(array.dtype), array.device.id, array.shape, strides, array
 
     def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
-        element = like[OWNER].dtype if dtype == like[DTYPE] else LONG_NAMES[dtype]
+        element = like[OWNER].dtype if dtype == like[DTYPE] else element_type(dtype)
         with cupy.cuda.Device(like[LOCATION]):
             array = cupy.empty(shape, element)
         return array.data.ptr, dtype, like[LOCATION], shape, None, array
+
+    def describe_target(self, name: str, array: Any) -> Raw:
+        return self.describe(name, array)
+
+    def zeros(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return cupy.zeros(shape, element_type(dtype))
+
+    def constant(self, name: str, like: Raw, value: float) -> Raw:
+        with cupy.cuda.Device(like[LOCATION]):
+            return self.describe(name, cupy.full((), value, cupy.float32))
 
     def stream(self, location: int) -> int:
         return int(cupy.cuda.get_current_stream(location).ptr)
 
     def offsets_on_device(self, name: str, array: Any) -> Any:
-        if array.dtype.kind not in "iu":
-            raise TypeError(f"{name} is {array.dtype}; convert it to int32")
+        return self.to_indices(name, array)
+
+    def to_indices(self, name: str, array: Any) -> Any:
         if array.dtype == cupy.int32:
             return array
         with array.device:
-            return array.astype(cupy.int64).clip(0, 2**31 - 1).astype(cupy.int32)
+            return clamp_indices(name, array)
 
 
 LIBRARY = CuPy()

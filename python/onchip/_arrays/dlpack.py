@@ -59,6 +59,11 @@ class DLPack(Library):
         readable = hasattr(array, "tolist") or array.__dlpack_device__()[0] in (_CPU, _PINNED)
         return None if readable else array
 
+    def to_indices(self, name: str, array: Any) -> Any:
+        if array.__dlpack_device__()[0] not in (_CPU, _PINNED):
+            raise TypeError(f"{name} is on a GPU, but is not int32; convert it to that")
+        return None
+
     def to_list(self, name: str, array: Any) -> Any:
         if hasattr(array, "tolist"):
             return array.tolist()

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from .._errors import UnsupportedError
-from .base import DTYPE, HOST, LOCATION, OWNER, SHORT_NAMES, Library, Raw
+from .base import DTYPE, HOST, LARGEST_INDEX, LOCATION, OWNER, SHORT_NAMES, Library, Raw
 
 _NAMES = {getattr(torch, long): short for long, short in SHORT_NAMES.items()}
 _TYPES = {short: dtype for dtype, short in _NAMES.items()}
@@ -25,6 +26,7 @@ class PyTorch(Library):
     name = "PyTorch tensor"
     lends_scratch = True
     differentiable = True
+    module = torch
 
     def describe(self, name: str, array: Any) -> Raw:
         if array.is_cuda:
@@ -51,17 +53,37 @@ class PyTorch(Library):
             array = like[OWNER].new_empty(size=shape, dtype=_TYPES[dtype])
         return array.data_ptr(), dtype, like[LOCATION], shape, None, array
 
+    def describe_target(self, name: str, array: Any) -> Raw:
+        raw = self.describe(name, array)
+        if raw[OWNER] is not array:
+            raise ValueError(f"{name} is a negated view, which cannot be written; resolve it first")
+        # So that autograd notices if it had saved the old contents.
+        if not array.is_inference():
+            increment_version(array)
+        return raw
+
+    def zeros(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return like.new_zeros(size=shape, dtype=_TYPES[dtype])
+
+    def to_f32(self, array: Any) -> Any:
+        return array.float()
+
+    def constant(self, name: str, like: Raw, value: float) -> Raw:
+        array = like[OWNER].new_full((), value, dtype=torch.float32)
+        return array.data_ptr(), "f32", like[LOCATION], (), None, array
+
     def stream(self, location: int) -> int:
         return _current_stream(location)
 
     def offsets_on_device(self, name: str, array: Any) -> Any:
-        if not array.is_cuda:
-            return None
+        return self.to_indices(name, array) if array.is_cuda else None
+
+    def to_indices(self, name: str, array: Any) -> Any:
         if array.dtype is torch.int32:
             return array
         if array.is_floating_point() or array.is_complex() or array.dtype is torch.bool:
             raise TypeError(f"{name} is {array.dtype}; convert it to int32")
-        return array.long().clamp(0, 2**31 - 1).int()
+        return array.long().clamp(-1, LARGEST_INDEX).int()
 
     def draw_seed(self, like: Any) -> Any:
         # Drawn by the device's own generator, which checkpointing restores and graphs advance.
