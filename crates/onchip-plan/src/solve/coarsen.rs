@@ -19,14 +19,26 @@ struct Lump {
     members: Vec<(usize, u64)>,
 }
 
+/// The largest power of two that sizes can be rounded up to while every section's load stays within the capacity.
+///
+/// Rounding makes near-equal sizes equal, and makes every smaller alignment hold of itself.
+pub(super) fn coarsest_grain(problem: &Problem, capacity: u64) -> u64 {
+    let largest = problem.blocks.iter().map(|block| block.size).max().unwrap_or(1);
+    let fits = |grain: &u64| {
+        let loads = problem.profile(|_, part| (part.high - part.low).next_multiple_of(*grain));
+        loads.into_iter().all(|load| load <= capacity)
+    };
+    (1..=largest.ilog2()).map(|power| 1 << power).take_while(fits).last().unwrap_or(1)
+}
+
 pub(super) struct Coarse {
     pub problem: Problem,
     members: Vec<Vec<(usize, u64)>>,
 }
 
 impl Coarse {
-    /// Makes each possible join with probability `eagerness`.
-    pub fn new(problem: &Problem, eagerness: f64, rng: &mut Rng) -> Self {
+    /// Rounds sizes up to multiples of `grain`, then makes each possible join with probability `eagerness`.
+    pub fn new(problem: &Problem, grain: u64, eagerness: f64, rng: &mut Rng) -> Self {
         let (mut lumps, mut blocks, mut members) = (Vec::new(), Vec::new(), Vec::new());
         for (index, block) in problem.blocks.iter().enumerate() {
             let own = vec![(index, 0)];
@@ -34,8 +46,12 @@ impl Coarse {
                 [span] if block.is_solid() && block.fixed.is_none() => {
                     lumps.push(Lump {
                         span: span.clone(),
-                        size: block.size,
-                        alignment: block.alignment,
+                        size: block.size.next_multiple_of(grain),
+                        alignment: if grain.is_multiple_of(block.alignment) {
+                            grain
+                        } else {
+                            block.alignment
+                        },
                         members: own,
                     });
                 }

@@ -149,9 +149,15 @@ impl Solver {
     }
 
     fn fit(&mut self, capacity: u64, budget: &mut Budget) {
-        let mut work = if self.islands.len() == 1 { u64::MAX } else { 200_000_000 };
+        let mut work = 400_000_000;
         while (self.lower_bound..self.height()).contains(&capacity) && !budget.exhausted() {
             self.attempt(capacity, work, budget);
+            // Should the time run out, the shortfall that is reported is then a fair one.
+            for _ in 0..4 {
+                if self.height() > capacity {
+                    self.attempt(capacity.midpoint(self.height()), work / 32, budget);
+                }
+            }
             work = work.saturating_mul(4);
         }
     }

@@ -4,7 +4,7 @@
 //! avoid that, and since their length grows without bound the whole is still complete.
 
 use super::budget::Budget;
-use super::coarsen::Coarse;
+use super::coarsen::{Coarse, coarsest_grain};
 use super::problem::{Block, Problem};
 use super::rng::Rng;
 use super::search::{Model, Search};
@@ -74,10 +74,12 @@ fn fit_coarse(
     rng: &mut Rng,
     budget: &mut Budget,
 ) -> Option<Vec<u64>> {
+    // Rounding spends the slack, so every other round goes without it.
+    let grain = if round % 2 == 1 { coarsest_grain(problem, capacity) } else { 1 };
     [1.0, 0.9, 0.7].into_iter().find_map(|eagerness| {
-        let coarse = Coarse::new(problem, eagerness, rng);
+        let coarse = Coarse::new(problem, grain, eagerness, rng);
         budget.spend(500 * problem.blocks.len());
-        if coarse.problem.blocks.len() == problem.blocks.len() || budget.exhausted() {
+        if grain == 1 && coarse.problem.blocks.len() == problem.blocks.len() || budget.exhausted() {
             return None;
         }
         let model = Model::new(&coarse.problem);

@@ -42,6 +42,17 @@ fn full_rectangles_are_put_together_again() {
 }
 
 #[test]
+fn ragged_sizes_with_mixed_alignments_still_fit() {
+    let mut random = Random(5);
+    let pieces = planner(cut_rectangle(2, 300)).capacity(1 << 20).solve().unwrap();
+    let ragged = pieces.placements().iter().map(|piece| {
+        let buffer = Buffer::bytes(piece.name(), piece.size() * 1024 - random.below(512));
+        buffer.align(64 << random.below(5)).live(piece.live()[0].clone())
+    });
+    assert!(planner(ragged).capacity(1 << 20).solve().is_ok());
+}
+
+#[test]
 fn a_search_gives_the_same_plan_every_time() {
     let tight = planner(cut_rectangle(7, 300)).capacity(1024);
     assert_eq!(tight.solve(), tight.solve());

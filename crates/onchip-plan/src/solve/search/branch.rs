@@ -30,13 +30,12 @@ impl Guide {
     pub fn reshuffle(&mut self, state: &State, rng: &mut Rng) {
         let (by_area, noise) = (rng.below(3) == 0, rng.pick(&[0.3, 0.3, 1.0]));
         self.neatness = rng.pick(&[1.0, 2.7]);
+        // Aligned items do well low down, where they need no padding, but not at any price.
+        let by_alignment = state.items.len() <= 32 || rng.below(3) == 0;
         let priority = state.model.items.iter().map(|item| {
             let size = if by_area { item.size as f64 } else { 1.0 };
-            // Aligned items go low, where they need no padding.
-            item.sections.len() as f64
-                * size
-                * (item.alignment as f64).sqrt()
-                * (1.0 + noise * rng.unit())
+            let alignment = if by_alignment { (item.alignment as f64).sqrt() } else { 1.0 };
+            item.sections.len() as f64 * size * alignment * (1.0 + noise * rng.unit())
         });
         self.priority = priority.collect();
     }
