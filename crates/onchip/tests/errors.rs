@@ -1,7 +1,8 @@
 //! Bad input gives an error that names its cause, and never a panic.
 
-use std::fmt::Debug;
+mod common;
 
+use common::{cpu, fails, integers, zeros, zeros_mut};
 use onchip::DType::{BF16, Bool, F16, F32, I32, I64, U8};
 use onchip::ErrorKind::{DeviceUnavailable, InvalidInput, OutOfMemory, Unsupported, WrongType};
 use onchip::{
@@ -13,25 +14,6 @@ const Q: [usize; 4] = [2, 5, 4, 8];
 const KV: [usize; 4] = [2, 7, 2, 8];
 const LSE: [usize; 3] = [2, 4, 5];
 
-fn cpu() -> Device {
-    Device::cpu().unwrap()
-}
-
-/// A tensor that lives for the rest of the test, so that a call fits on one line.
-fn zeros_mut(dtype: DType, shape: &[usize]) -> ViewMut<'static> {
-    let bytes = shape.iter().product::<usize>() * dtype.bits() / 8;
-    let memory = bytemuck::cast_slice_mut(vec![0_u64; bytes.div_ceil(8)].leak());
-    ViewMut::from_bytes(&mut memory[..bytes], dtype, shape).unwrap()
-}
-
-fn zeros(dtype: DType, shape: &[usize]) -> View<'static> {
-    Box::leak(Box::new(zeros_mut(dtype, shape))).view()
-}
-
-fn offsets(values: &'static [i32]) -> View<'static> {
-    View::new(values, &[values.len()]).unwrap()
-}
-
 fn shaped(q: &[usize], k: &[usize], v: &[usize]) -> Attention<'static> {
     Attention::new(zeros(F32, q), zeros(F32, k), zeros(F32, v))
 }
@@ -41,14 +23,7 @@ fn sound() -> Attention<'static> {
 }
 
 fn packed(queries: &'static [i32], keys: &'static [i32]) -> Attention<'static> {
-    shaped(&Q[1..], &KV[1..], &KV[1..]).packed(offsets(queries), offsets(keys))
-}
-
-#[track_caller]
-fn fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
-    let error = result.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    assert!(error.to_string().contains(words), "{error}");
+    shaped(&Q[1..], &KV[1..], &KV[1..]).packed(integers(queries), integers(keys))
 }
 
 #[track_caller]
@@ -137,7 +112,7 @@ fn offsets_that_fall_or_overrun() {
     refused(packed(&[0, 2, 4], &[0, 3, 7]), InvalidInput, "but q has 5 tokens");
     refused(packed(&[0, 2, 5], &[0, 7]), InvalidInput, "cu_seqlens_k has shape [2]");
     refused(packed(&[], &[]), InvalidInput, "cu_seqlens_q has shape [0]");
-    let good = offsets(&[0, 2, 5]);
+    let good = integers(&[0, 2, 5]);
     refused(sound().packed(good, good), InvalidInput, "with cu_seqlens");
     refused(packed(&[0], &[0]).packed(zeros(I64, &[3]), good), WrongType, "cu_seqlens_q is i64");
     let short = zeros(F32, &[3, 3]);
