@@ -6,8 +6,8 @@ use common::{cpu, fails, integers, zeros, zeros_mut};
 use onchip::DType::{BF16, Bool, F16, F32, I32, I64, U8};
 use onchip::ErrorKind::{DeviceUnavailable, InvalidInput, OutOfMemory, Unsupported, WrongType};
 use onchip::{
-    Attention, AttentionSpec, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind,
-    GradientsMut, Merge, OutputsMut, Result, View, ViewMut,
+    Attention, AttentionSpec, Buffer, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut,
+    Merge, OutputsMut, View,
 };
 
 const Q: [usize; 4] = [2, 5, 4, 8];
