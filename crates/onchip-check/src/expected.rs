@@ -4,7 +4,7 @@ use std::fmt;
 
 use onchip::DType;
 
-use crate::number::{precision, ulp};
+use crate::number::{is_fp8, precision, ulp};
 use crate::problem::Problem;
 use crate::reference::{self, Exact, Output, Plain};
 use crate::tensor::Tensor;
@@ -62,10 +62,14 @@ pub struct Comparison {
 impl Expected {
     /// Solves the problem, on all cores. The time grows with queries times keys.
     pub fn of(problem: &Problem) -> Self {
-        Self::against(problem, Plain::new(problem.q.dtype))
+        Self::against(problem, Plain::new(problem.out_dtype()))
     }
 
     pub(crate) fn against(problem: &Problem, plain: Plain) -> Self {
+        if let Some(serving) = &problem.serving {
+            let plain = Plain { fp8_weights: is_fp8(problem.q.dtype), ..plain };
+            return Self::against(&reference::dequantised(problem, serving), plain);
+        }
         let (exact, plain) = rayon::join(
             || reference::attention(problem, Exact),
             || reference::attention(problem, plain),
@@ -141,6 +145,11 @@ impl ExpectedTensor {
             }
         }
         result
+    }
+
+    /// The f64 values, in row-major order.
+    pub fn values(&self) -> &[f64] {
+        &self.values
     }
 
     /// The values as a kernel would at best store them.

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use onchip::{Align, Attention};
+use onchip::{Align, Attention, DType};
 
+use crate::number::is_fp8;
+use crate::serving::Serving;
 use crate::tensor::Tensor;
 
 /// The options of attention that are not tensors. Each means what its method of [`Attention`] does.
@@ -24,6 +26,8 @@ pub struct Options {
     pub dropout: Option<(f32, u64)>,
     /// Asks the backward pass for the same bits every time.
     pub deterministic: bool,
+    /// Asks for the same bits in any batch.
+    pub batch_invariant: bool,
 }
 
 impl Options {
@@ -33,6 +37,7 @@ impl Options {
             .causal(self.causal)
             .align(self.align)
             .window(self.window.0, self.window.1)
+            .batch_invariant(self.batch_invariant)
             .deterministic(self.deterministic);
         let call = self.scale.map_or(call, |scale| call.scale(scale));
         let call = self.softcap.map_or(call, |softcap| call.softcap(softcap));
@@ -82,8 +87,12 @@ pub struct Problem {
     pub d_out: Option<Tensor>,
     /// The gradient of the log-sum-exp.
     pub d_lse: Option<Tensor>,
+    /// What a call over a KV cache, or in FP8, has besides. Such a call has no gradients.
+    pub serving: Option<Serving>,
     /// The rest.
     pub options: Options,
+    /// What rounding to their type took from dequantised q, k and v. Only f64 arithmetic adds it back.
+    pub(crate) remainders: [Vec<f32>; 3],
 }
 
 /// A batch entry or packed sequence. Its tokens count through all of q, and all of k.
@@ -108,7 +117,9 @@ impl Problem {
             offsets: None,
             d_out: None,
             d_lse: None,
+            serving: None,
             options: Options::default(),
+            remainders: Default::default(),
         }
     }
 
@@ -118,22 +129,42 @@ impl Problem {
 
     /// None if there is no query at all, however many empty ones the shape claims.
     pub(crate) fn sequences(&self) -> Vec<Sequence> {
-        let ([batch, queries, ..], [_, keys, ..]) = (self.q.axes(), self.k.axes());
-        let count = self.offsets.as_ref().map_or(batch, |[starts, _]| starts.len() - 1);
-        let tokens = |index: usize, side: usize, length: usize| match &self.offsets {
-            Some(offsets) => offsets[side][index] as usize..offsets[side][index + 1] as usize,
-            None => index * length..(index + 1) * length,
-        };
-        let sequence = |index| Sequence {
-            index,
-            queries: tokens(index, 0, queries),
-            keys: tokens(index, 1, keys),
-        };
-        (0..if self.q.values.is_empty() { 0 } else { count }).map(sequence).collect()
+        let sequence =
+            |index| Sequence { index, queries: self.queries_of(index), keys: self.keys_of(index) };
+        (0..if self.q.values.is_empty() { 0 } else { self.batch() }).map(sequence).collect()
     }
 
     pub(crate) fn out_shape(&self) -> Vec<usize> {
-        [&self.q.shape[..self.q.shape.len() - 1], &[self.v.axes()[3]]].concat()
+        [&self.q.shape[..self.q.shape.len() - 1], &[self.value_dim()]].concat()
+    }
+
+    pub(crate) fn value_dim(&self) -> usize {
+        self.serving.as_ref().and_then(|serving| serving.value_dim).unwrap_or(self.v.axes()[3])
+    }
+
+    pub(crate) fn out_dtype(&self) -> DType {
+        let chosen = self.serving.as_ref().and_then(|serving| serving.out_dtype);
+        chosen.unwrap_or(if is_fp8(self.q.dtype) { DType::BF16 } else { self.q.dtype })
+    }
+
+    /// Batch entries, or packed sequences.
+    pub(crate) fn batch(&self) -> usize {
+        self.query_offsets().map_or(self.q.axes()[0], |starts| starts.len() - 1)
+    }
+
+    /// A sequence's tokens, counting through all of q.
+    pub(crate) fn queries_of(&self, sequence: usize) -> Range<usize> {
+        tokens(self.query_offsets(), sequence, self.q.axes()[1])
+    }
+
+    /// A sequence's tokens, counting through all of k, when k has no pages and no spare slots.
+    pub(crate) fn keys_of(&self, sequence: usize) -> Range<usize> {
+        tokens(self.offsets.as_ref().map(|[_, keys]| keys), sequence, self.k.axes()[1])
+    }
+
+    fn query_offsets(&self) -> Option<&Vec<i32>> {
+        let alone = self.serving.as_ref().and_then(|serving| serving.cu_seqlens_q.as_ref());
+        self.offsets.as_ref().map(|[queries, _]| queries).or(alone)
     }
 
     pub(crate) fn lse_shape(&self) -> Vec<usize> {
@@ -144,6 +175,13 @@ impl Problem {
     pub(crate) fn lse_position(&self, token: usize, head: usize) -> usize {
         let [_, queries, heads, _] = self.q.axes();
         (token / queries * heads + head) * queries + token % queries
+    }
+}
+
+fn tokens(offsets: Option<&Vec<i32>>, index: usize, length: usize) -> Range<usize> {
+    match offsets {
+        Some(offsets) => offsets[index] as usize..offsets[index + 1] as usize,
+        None => index * length..(index + 1) * length,
     }
 }
 

@@ -2,9 +2,9 @@
 
 use onchip::{Buffer, DType, Result};
 
-use crate::number::round;
+use crate::number::{decode, round};
 
-/// A row-major tensor of floats or booleans (0 and 1). Its values are ones that its type holds exactly.
+/// A row-major tensor of floats, codes or booleans (0 and 1). Its values are ones that its type holds exactly.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
     pub(crate) dtype: DType,
@@ -19,13 +19,14 @@ impl Tensor {
         Self { dtype, shape: shape.to_vec(), values }
     }
 
-    /// Copies a buffer of floats or booleans.
+    /// Copies a buffer of floats, codes or booleans.
+    ///
+    /// # Panics
+    /// If it holds i32 or i64.
     pub fn read(buffer: &Buffer) -> Result<Self> {
-        let values = match buffer.dtype() {
-            DType::Bool => buffer.to_vec::<bool>()?.into_iter().map(f32::from).collect(),
-            _ => buffer.to_f32()?,
-        };
-        Ok(Self { dtype: buffer.dtype(), shape: buffer.shape().to_vec(), values })
+        let (dtype, bytes) = (buffer.dtype(), buffer.to_bytes()?);
+        let values = bytes.chunks(dtype.bits() / 8).map(|bytes| decode(bytes, dtype)).collect();
+        Ok(Self { dtype, shape: buffer.shape().to_vec(), values })
     }
 
     /// The values, in row-major order.
@@ -61,6 +62,12 @@ impl Tensor {
 
     pub(crate) fn at(&self, index: [usize; 4]) -> f32 {
         self.values[self.position(index)]
+    }
+
+    /// One run of the last axis, counting through all the others.
+    pub(crate) fn line(&self, index: usize) -> &[f32] {
+        let width = self.axes()[3];
+        &self.values[index * width..][..width]
     }
 
     /// What an index of `[batch, head, query, _]` selects: one value for each key, or one for all.

@@ -1,11 +1,16 @@
 //! The cases of the suite, as data.
 
+mod append;
 mod arrangement;
+mod cache;
 mod cover;
+mod fp8;
 mod hard;
+mod invariance;
 mod merge;
 mod pairs;
 mod recipe;
+mod serving;
 mod shapes;
 #[cfg(test)]
 mod tests;
@@ -13,9 +18,10 @@ mod variants;
 
 use onchip::DType;
 
+pub(crate) use append::AppendRecipe;
 pub(crate) use arrangement::Arrangement;
 pub(crate) use merge::MergeRecipe;
-pub(crate) use recipe::{Answer, BadOffsets, Recipe, Staging};
+pub(crate) use recipe::{Answer, BadOffsets, Lengths, Recipe, Staging};
 
 const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
@@ -24,6 +30,9 @@ const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 pub(crate) enum Kind {
     Attention(Box<Recipe>),
     Merge(MergeRecipe),
+    Append(Box<AppendRecipe>),
+    /// Named calls in which a token must always get the same bits. The first is held to the reference.
+    Invariance(Vec<(&'static str, Recipe)>),
     /// So many one-token sequences that scratch memory, padded to whole tiles, passes 2^31 elements.
     WideBatch,
 }
@@ -52,6 +61,15 @@ impl Case {
         Self { quick, ..self }
     }
 
+    /// The attention calls that it makes.
+    pub fn attention_recipes(&self) -> Vec<&Recipe> {
+        match &self.kind {
+            Kind::Attention(recipe) => vec![recipe],
+            Kind::Invariance(calls) => calls.iter().map(|(_, recipe)| recipe).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Whether it looks for races: it is run many times, and on a GPU also without memory reuse.
     pub fn is_about_bits(&self) -> bool {
         self.name.starts_with("same-bits/")
@@ -60,5 +78,7 @@ impl Case {
 
 /// Every case, simplest first, since a fault may end the run.
 pub(crate) fn all() -> Vec<Case> {
-    [shapes::cases(), variants::cases(), pairs::cases(), merge::cases(), hard::cases()].concat()
+    let plain = [shapes::cases(), variants::cases(), pairs::cases(), merge::cases(), hard::cases()];
+    let serving = [serving::cases(), append::cases(), invariance::cases(), fp8::cases()];
+    [plain.concat(), serving.concat()].concat()
 }

@@ -1,8 +1,9 @@
 //! The description of an attention case, and the making of its tensors.
 
-use onchip::{Align, DType};
+use onchip::{Align, DType, Location};
 
 use super::arrangement::Arrangement;
+use super::cache::Cache;
 use crate::number::precision;
 use crate::problem::{Options, Problem};
 use crate::random::Random;
@@ -19,6 +20,7 @@ pub(crate) enum Lengths {
     },
     /// Queries and keys of each sequence.
     Packed(Vec<(usize, usize)>),
+    Cached(Cache),
 }
 
 /// Which of batch, heads, queries and keys a bias or mask has in full; the rest broadcast.
@@ -26,13 +28,15 @@ pub(crate) type Axes = [bool; 4];
 
 pub(crate) const ALL_AXES: Axes = [true; 4];
 
-/// What is wrong with the offsets of a packed case. The host must refuse them, and a GPU be safe.
+/// What is wrong with the offsets, lengths or page table of a case. The host must refuse them, and a GPU be safe.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum BadOffsets {
     /// They leave tokens out, which then see no key.
     Short,
     /// They mean nothing, so any result will do.
     Senseless,
+    /// Page numbers or lengths are out of range. Such a page reads as zeros, and such a length is clamped.
+    OutOfRange,
 }
 
 /// How a case's tensors reach the device. None of this may change the result.
@@ -41,6 +45,7 @@ pub(crate) struct Staging {
     pub arrangement: Arrangement,
     /// The tensors that are so arranged; all, if empty.
     pub only: &'static [&'static str],
+    /// Offsets, lengths and the page table stay in host memory.
     pub host_offsets: bool,
     pub stored_seed: bool,
     pub scratch: bool,
@@ -150,10 +155,15 @@ impl Recipe {
         self
     }
 
+    /// Whether it has bad indices that the host can see.
+    pub fn is_refused_on(&self, device: Location) -> bool {
+        self.bad_offsets.is_some() && (device == Location::Host || self.staging.host_offsets)
+    }
+
     /// What the tolerance is measured by. Large scores keep all but three of f32's bits, which is stricter.
     pub fn yardstick(&self) -> Plain {
         let least = if self.large_scores { 21 } else { 0 };
-        Plain { score_bits: precision(self.dtype).max(least) }
+        Plain { score_bits: precision(self.dtype).max(least), fp8_weights: false }
     }
 
     /// Equal for cases that are likely to share their kernels.
@@ -168,17 +178,33 @@ impl Recipe {
             deterministic,
             self.mask.is_some(),
             self.alibi.is_some(),
+            self.options.batch_invariant,
             matches!(self.lengths, Lengths::Packed(_)),
         ];
-        format!("{:?}", (self.dtype, self.dims, self.bias.map(|(dtype, _)| dtype), switches))
+        let (tokens, cache) = match &self.lengths {
+            Lengths::Dense { queries, .. } => (*queries, None),
+            Lengths::Packed(lengths) => (mean(lengths.iter().map(|(queries, _)| *queries)), None),
+            Lengths::Cached(cache) => {
+                (mean(cache.sequences.iter().map(|x| x.new)), Some(cache.kernel_key()))
+            }
+        };
+        // Up to 16 tokens are decoded, with the heads of a group side by side as rows.
+        let rows = (tokens <= 16)
+            .then(|| (tokens * self.heads.0 / self.heads.1).clamp(16, 64).next_power_of_two());
+        format!(
+            "{:?}",
+            (self.dtype, self.dims, self.bias.map(|(dtype, _)| dtype), switches, rows, cache)
+        )
     }
 
-    pub fn problem(&self, random: &mut Random) -> Problem {
+    /// q, k and v, and the shape of the scores.
+    fn tensors(&self, random: &mut Random) -> (Problem, [usize; 4]) {
         let Self { dtype, dims, heads: (heads, kv_heads), .. } = *self;
         let (q_tokens, k_tokens, scores, offsets) = match &self.lengths {
             &Lengths::Dense { batch, queries, keys } => {
                 (vec![batch, queries], vec![batch, keys], [batch, heads, queries, keys], None)
             }
+            Lengths::Cached(cache) => return cache.tensors(self, random.bits()),
             Lengths::Packed(lengths) => {
                 let (q, k): (Vec<_>, Vec<_>) = lengths.iter().copied().unzip();
                 let longest = |lengths: &[usize]| lengths.iter().copied().max().unwrap_or(0);
@@ -190,7 +216,13 @@ impl Recipe {
         let q = random.normal(dtype, &[&q_tokens[..], &[heads, dims.0]].concat());
         let [k, v] = [dims.0, dims.1]
             .map(|width| random.normal(dtype, &[&k_tokens[..], &[kv_heads, width]].concat()));
-        let mut problem = Problem { offsets, options: self.options, ..Problem::new(q, k, v) };
+        (Problem { offsets, ..Problem::new(q, k, v) }, scores)
+    }
+
+    pub fn problem(&self, random: &mut Random) -> Problem {
+        let (dtype, heads) = (self.dtype, self.heads.0);
+        let (mut problem, scores) = self.tensors(random);
+        problem.options = self.options;
         problem.bias = self.bias.map(|(dtype, axes)| {
             hiding(random, dtype, broadcast(scores, axes), f32::NEG_INFINITY, Random::number)
         });
@@ -211,7 +243,12 @@ impl Recipe {
     }
 }
 
-fn running_totals(lengths: &[usize]) -> Vec<i32> {
+fn mean(counts: impl ExactSizeIterator<Item = usize>) -> usize {
+    let sequences = counts.len().max(1);
+    counts.sum::<usize>().div_ceil(sequences)
+}
+
+pub(super) fn running_totals(lengths: &[usize]) -> Vec<i32> {
     (0..=lengths.len()).map(|count| lengths[..count].iter().sum::<usize>() as i32).collect()
 }
 

@@ -2,7 +2,6 @@ use std::collections::BTreeSet;
 
 use onchip::DType::{BF16, F16, F32};
 
-use super::recipe::Lengths;
 use super::*;
 
 fn recipes(cases: Vec<Case>) -> Vec<Recipe> {
@@ -19,6 +18,7 @@ fn options(recipe: &Recipe) -> Vec<(String, usize)> {
     let (packed, (queries, keys)) = match &recipe.lengths {
         Lengths::Dense { queries, keys, .. } => (false, (*queries, *keys)),
         Lengths::Packed(lengths) => (true, *lengths.iter().max().unwrap()),
+        Lengths::Cached(_) => unreachable!("the pairs are of plain attention"),
     };
     vec![
         (format!("dims {:?}", recipe.dims), 4),
@@ -72,7 +72,7 @@ fn the_quick_cases_touch_every_option() {
         let values: BTreeSet<_> = rows.iter().map(|row| &row[option].0).collect();
         assert_eq!(values.len(), *count, "{name}");
     }
-    assert!(all().iter().all(|case| !case.quick || !case.name.starts_with("huge/")));
+    assert!(all().iter().all(|case| !case.quick || !case.name.contains("huge/")));
 }
 
 #[test]
@@ -85,7 +85,12 @@ fn names_are_distinct() {
 
 #[test]
 fn a_gpu_has_few_kernels_to_compile() {
-    let kernels: BTreeSet<_> = recipes(all()).iter().map(Recipe::kernel_key).collect();
-    println!("{} cases in {} variants", all().len(), kernels.len());
-    assert!(kernels.len() <= 80, "{}", kernels.len());
+    for (serving, most) in [(false, 100), (true, 48)] {
+        let cases: Vec<_> =
+            all().into_iter().filter(|case| case.name.starts_with("serving/") == serving).collect();
+        let keys = cases.iter().flat_map(Case::attention_recipes).map(Recipe::kernel_key);
+        let kernels: BTreeSet<_> = keys.collect();
+        println!("{} cases in {} variants", cases.len(), kernels.len());
+        assert!(kernels.len() <= most, "{kernels:#?}");
+    }
 }

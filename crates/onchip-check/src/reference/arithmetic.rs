@@ -31,6 +31,14 @@ pub(crate) trait Arithmetic: Copy + Sync {
 
     /// Stores a score.
     fn score(self, value: Self::Real) -> Self::Real;
+
+    /// Reads an input, given what rounding to its type took from it.
+    fn input(self, rounded: f32, remainder: f32) -> Self::Real;
+
+    /// Stores a term of the softmax, before it is divided by the sum, given the largest in its row.
+    fn term(self, term: Self::Real, _largest: Self::Real) -> Self::Real {
+        term
+    }
 }
 
 /// f64 throughout.
@@ -47,6 +55,10 @@ impl Arithmetic for Exact {
     fn score(self, value: f64) -> f64 {
         value
     }
+
+    fn input(self, rounded: f32, remainder: f32) -> f64 {
+        f64::from(rounded) + f64::from(remainder)
+    }
 }
 
 /// Attention as a framework does it unfused: each step sums in f32 and rounds to the tensors' type.
@@ -54,11 +66,13 @@ impl Arithmetic for Exact {
 pub(crate) struct Plain {
     /// Scores keep f32's range, or large ones in f16 would leave no yardstick.
     pub score_bits: u32,
+    /// Weights are rounded to E4M3, scaled so that the largest in a row is 256.
+    pub fp8_weights: bool,
 }
 
 impl Plain {
     pub fn new(dtype: DType) -> Self {
-        Self { score_bits: precision(dtype) }
+        Self { score_bits: precision(dtype), fp8_weights: false }
     }
 }
 
@@ -71,5 +85,16 @@ impl Arithmetic for Plain {
 
     fn score(self, value: f32) -> f32 {
         round_to_bits(value, self.score_bits)
+    }
+
+    fn input(self, rounded: f32, _: f32) -> f32 {
+        rounded
+    }
+
+    fn term(self, term: f32, largest: f32) -> f32 {
+        match self.fp8_weights && largest > 0.0 {
+            true => round(term / largest * 256.0, DType::F8E4M3) / 256.0 * largest,
+            false => term,
+        }
     }
 }

@@ -54,9 +54,11 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
 
     pub fn solve(&self) -> Shares<T> {
         let Self { problem, sequence, head, .. } = *self;
-        let q = matrix(&problem.q, &sequence.queries, head);
-        let [k, v] = [&problem.k, &problem.v].map(|x| matrix(x, &sequence.keys, self.kv_head()));
-        let d_out = problem.d_out.as_ref().map(|d_out| matrix(d_out, &sequence.queries, head));
+        let [q_rest, k_rest, v_rest] = &problem.remainders;
+        let q = self.matrix((&problem.q, q_rest), &sequence.queries, head);
+        let [k, v] = [(&problem.k, &k_rest[..]), (&problem.v, v_rest)]
+            .map(|x| self.matrix(x, &sequence.keys, self.kv_head()));
+        let d_out = problem.d_out.as_ref().map(|x| self.matrix((x, &[]), &sequence.queries, head));
         let gradient = |rows, width| Sums::zeros(if d_out.is_some() { rows } else { 0 }, width);
         let bias_plane = problem.bias.as_ref().map_or(0, |bias| bias.axes()[2] * bias.axes()[3]);
         let mut shares = Shares {
@@ -134,7 +136,10 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
             scores.iter_mut().for_each(|score| *score = exp(*score));
             let sum = scores.iter().fold(T::zero(), |sum, &term| sum + term) + exp(sink);
             let share = |term: T| if term == T::zero() { term } else { term / sum };
-            scores.iter_mut().for_each(|term| *term = self.store(share(*term)));
+            let largest = scores.iter().fold(T::zero(), |largest, &term| largest.max(term));
+            for term in scores {
+                *term = self.store(share(self.arithmetic.term(*term, largest)));
+            }
             sink_weights[row] = share(exp(sink));
             lse.add(query, most + sum.ln(), most.abs().max(T::one()));
         }
@@ -191,15 +196,18 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
         shares.d_k.add_product(0, [d_products.t(), sizes.t()], q);
         shares.d_v.add_product(0, [kept.t(); 2], d_out);
     }
-}
 
-/// One head of some tokens, as `[tokens, head size]`.
-fn matrix<T: Real>(tensor: &Tensor, tokens: &Range<usize>, head: usize) -> Array2<T> {
-    let [.., heads, width] = tensor.axes();
-    let mut values = Vec::with_capacity(tokens.len() * width);
-    for token in tokens.clone() {
-        let row = &tensor.values[(token * heads + head) * width..][..width];
-        values.extend(row.iter().map(|&value| T::of(value.into())));
+    /// One head of some tokens, as `[tokens, head size]`.
+    fn matrix(
+        &self,
+        (tensor, remainders): (&Tensor, &[f32]),
+        tokens: &Range<usize>,
+        head: usize,
+    ) -> Array2<T> {
+        let [.., heads, width] = tensor.axes();
+        Array2::from_shape_fn((tokens.len(), width), |(token, column)| {
+            let at = ((tokens.start + token) * heads + head) * width + column;
+            self.arithmetic.input(tensor.values[at], remainders.get(at).copied().unwrap_or(0.0))
+        })
     }
-    Array2::from_shape_vec((tokens.len(), width), values).expect("there is a row for each token")
 }

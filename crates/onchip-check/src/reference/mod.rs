@@ -1,9 +1,12 @@
 //! What attention and merge mean, written for clarity and shared with no kernel.
 
 mod arithmetic;
+mod cache;
 mod dropout;
+pub(crate) mod format;
 mod head;
 mod merge;
+pub(crate) mod rope;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -12,6 +15,7 @@ use onchip::DType;
 use rayon::prelude::*;
 
 pub(crate) use arithmetic::{Arithmetic, Exact, Plain};
+pub(crate) use cache::dequantised;
 pub(crate) use merge::merge;
 
 use crate::problem::Problem;

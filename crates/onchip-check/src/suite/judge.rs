@@ -1,6 +1,6 @@
 //! Runs one pass and judges what it wrote.
 
-use onchip::{DType, Result};
+use onchip::{DType, ErrorKind, Result};
 
 use super::placed::Placed;
 use crate::cases::Answer;
@@ -16,6 +16,18 @@ pub(super) struct Findings {
     pub nearest: Option<(&'static str, f64)>,
     /// The bytes of each result, if the pass promises the same ones every time.
     pub images: Vec<Vec<u8>>,
+}
+
+impl Findings {
+    /// Takes the result of a call with bad indices in host memory.
+    pub fn require_refusal<T>(&mut self, result: Result<T>) -> Result<()> {
+        match result {
+            Ok(_) => self.faults.push("bad indices in host memory were accepted".into()),
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
 }
 
 /// What a pass is held to.

@@ -1,9 +1,12 @@
 //! Running the cases on a device.
 
+mod append;
 mod call;
+mod invariance;
 mod judge;
 mod outcome;
 mod placed;
+mod quantised;
 #[cfg(test)]
 mod tests;
 mod trial;
@@ -19,10 +22,10 @@ use rayon::prelude::*;
 
 pub use outcome::{Event, Outcome, Status, Summary};
 
-use crate::cases::{self, Case, Kind};
+use crate::cases::{self, Case, Kind, Recipe};
 use crate::expected::Expected;
 use judge::Findings;
-use trial::{Pass, Settings, Trial};
+use trial::{Job, Pass, Settings, Trial};
 use variant::Variant;
 
 /// Cases whose right answers are held in memory at once, for each thread that works them out.
@@ -93,23 +96,28 @@ impl Suite {
         Settings { backward: !self.forward_only, tight: self.quick, runs }
     }
 
-    /// One case and pass for each kernel. Families come one after another because they share some kernels,
+    /// One job for each kernel. Families come one after another because they share some kernels,
     /// and a thread that asks for one that is being compiled only waits.
     fn compile_jobs<'a>(
         &self,
         cases: &'a [Case],
         variants: &'a [Variant],
-    ) -> Vec<(&'a Case, &'a Variant, bool)> {
+    ) -> Vec<(Job<'a>, &'a Variant)> {
         let mut jobs = Vec::new();
         for (variant, backward) in variants.iter().flat_map(|x| [(x, true), (x, false)]) {
             let mut seen = HashSet::new();
-            let is_new = |case: &&Case| match &case.kind {
-                Kind::Attention(recipe) if !backward || (recipe.backward && !self.forward_only) => {
-                    takes(variant, case) && seen.insert(recipe.kernel_key())
+            for case in cases.iter().filter(|case| takes(variant, case)) {
+                let has_pass = |x: &&Recipe| !backward || (x.backward && !self.forward_only);
+                let recipes = case.attention_recipes().into_iter().filter(has_pass);
+                let new = recipes.filter(|recipe| seen.insert(recipe.kernel_key()));
+                jobs.extend(new.map(|recipe| (Job::Attention { recipe, backward }, variant)));
+                match &case.kind {
+                    Kind::Append(recipe) if !backward && seen.insert(recipe.kernel_key()) => {
+                        jobs.push((Job::Append(recipe), variant));
+                    }
+                    _ => {}
                 }
-                _ => false,
-            };
-            jobs.extend(cases.iter().filter(is_new).map(|case| (case, variant, backward)));
+            }
         }
         jobs
     }
@@ -120,10 +128,9 @@ impl Suite {
         let (count, threads) = (jobs.len(), rayon::current_num_threads());
         tell(Event::Progress(&format!("preparing {count} passes on {threads} threads")));
         let (finished, progress) = mpsc::channel();
-        let compile = move |(case, variant, backward): (&Case, &Variant, bool)| {
-            let settings = self.settings(case);
+        let compile = move |(job, variant): (Job<'_>, &Variant)| {
             // The case itself reports any error, with its name.
-            let _ = Trial::new(case, settings).warm(&variant.device, backward, settings);
+            let _ = job.compile(&variant.device);
             let _ = finished.send(());
         };
         std::thread::scope(|scope| {

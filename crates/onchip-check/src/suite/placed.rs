@@ -3,6 +3,7 @@
 use onchip::{Buffer, DType, Device, Result, View, ViewMut, bf16, f16};
 
 use crate::cases::Arrangement;
+use crate::number::{decode, encode_fp8};
 use crate::random::Random;
 use crate::tensor::Tensor;
 
@@ -93,6 +94,11 @@ impl Placer<'_> {
         match tensor.dtype {
             DType::BF16 => placed.write(|at| bf16::from_f32(values[at]).to_ne_bytes()),
             DType::F16 => placed.write(|at| f16::from_f32(values[at]).to_ne_bytes()),
+            DType::F8E4M3 | DType::F8E5M2 => {
+                placed.write(|at| [encode_fp8(values[at], tensor.dtype)])
+            }
+            DType::I16 => placed.write(|at| (values[at] as i16).to_ne_bytes()),
+            DType::I8 | DType::U8 => placed.write(|at| [values[at] as i16 as u8]),
             // Any byte but 0 is true.
             DType::Bool => placed.write(|at| [values[at] as u8 * [1, 2, 0x80][at % 3]]),
             _ => placed.write(|at| values[at].to_ne_bytes()),
@@ -100,9 +106,9 @@ impl Placer<'_> {
         Ok(placed)
     }
 
-    pub fn offsets(&self, name: &str, offsets: &[i32]) -> Result<Placed> {
-        let mut placed = self.allocate(name, DType::I32, &[offsets.len()], &[])?;
-        placed.write(|at| offsets[at].to_ne_bytes())?;
+    pub fn indices(&self, name: &str, indices: &[i32], shape: &[usize]) -> Result<Placed> {
+        let mut placed = self.allocate(name, DType::I32, shape, &[])?;
+        placed.write(|at| indices[at].to_ne_bytes())?;
         Ok(placed)
     }
 
@@ -132,7 +138,8 @@ impl Placer<'_> {
         let geometry = Geometry::new(shape, arrangement, flat, salt, margin);
         let (mut strides, mut slabs) = (geometry.strides.clone(), (1, 0));
         if let Some(axis) = far {
-            slabs = (shape[axis], (1_usize << 31).div_ceil(shape[axis] - 1).next_multiple_of(64));
+            let reach = 1_usize << if dtype.bits() == 8 { 32 } else { 31 };
+            slabs = (shape[axis], reach.div_ceil(shape[axis] - 1).next_multiple_of(64));
             strides[axis] = slabs.1 as isize;
         }
         let length = (slabs.0 - 1) * slabs.1 + geometry.length / slabs.0;
@@ -175,20 +182,26 @@ impl Placed {
         Ok(image)
     }
 
-    /// The float elements of an image, in row-major order.
+    /// The elements of an image, in row-major order.
     pub fn values(&self, image: &[u8]) -> Vec<f32> {
-        let (pairs, quads) = (image.as_chunks().0, image.as_chunks().0);
+        let (dtype, size) = (self.buffer.dtype(), self.element_bytes());
         let mut values = Vec::with_capacity(self.geometry.shape.iter().product());
-        match self.buffer.dtype() {
-            DType::BF16 => {
-                self.geometry.visit(|at| values.push(bf16::from_ne_bytes(pairs[at]).into()))
-            }
-            DType::F16 => {
-                self.geometry.visit(|at| values.push(f16::from_ne_bytes(pairs[at]).into()))
-            }
-            _ => self.geometry.visit(|at| values.push(f32::from_ne_bytes(quads[at]))),
-        }
+        self.geometry.visit(|at| values.push(decode(&image[at * size..][..size], dtype)));
         values
+    }
+
+    /// The runs of the last axis in which two images differ, counting through all the other axes.
+    pub fn changed_lines(&self, before: &[u8], after: &[u8]) -> Vec<usize> {
+        let (size, width) = (self.element_bytes(), *self.geometry.shape.last().unwrap_or(&1));
+        let (mut lines, mut position) = (Vec::new(), 0);
+        self.geometry.visit(|at| {
+            if before[at * size..][..size] != after[at * size..][..size] {
+                lines.push(position / width);
+            }
+            position += 1;
+        });
+        lines.dedup();
+        lines
     }
 
     /// Says so if anything was written around the elements.

@@ -6,7 +6,7 @@ use onchip::{Align, Device, ViewMut};
 use super::judge::Judge;
 use super::placed::{Placed, Placer};
 use super::*;
-use crate::cases::{Arrangement, Recipe};
+use crate::cases::Arrangement;
 use crate::problem::Problem;
 use crate::random::Random;
 use crate::tensor::Tensor;

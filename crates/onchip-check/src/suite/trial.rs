@@ -1,12 +1,12 @@
 //! One case with its data and right answers, ready for any device.
 
-use onchip::{Device, ErrorKind, Location, Merge, Report, Result};
+use onchip::{Device, ErrorKind, Merge, Report, Result};
 
 use super::call::{Action, Call};
 use super::judge::{Findings, Judge};
 use super::placed::{Placed, Placer};
-use super::wide;
-use crate::cases::{Arrangement, BadOffsets, Case, Kind, MergeRecipe, Recipe};
+use super::{append, invariance, wide};
+use crate::cases::{AppendRecipe, Arrangement, BadOffsets, Case, Kind, MergeRecipe, Recipe};
 use crate::expected::Expected;
 use crate::problem::Problem;
 use crate::random::Random;
@@ -33,9 +33,41 @@ pub(super) fn breaks_device((.., result): &Pass) -> bool {
     result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Driver)
 }
 
+/// A kernel to compile ahead.
+pub(super) enum Job<'c> {
+    Attention { recipe: &'c Recipe, backward: bool },
+    Append(&'c AppendRecipe),
+}
+
+impl Job<'_> {
+    /// Any error will come again when the case runs.
+    pub fn compile(&self, device: &Device) -> Result<()> {
+        let placer = Placer { device, arrangement: Arrangement::Dense, only: &[], margin: 0 };
+        let mut random = Random::new(0);
+        match *self {
+            Self::Attention { recipe, .. } if recipe.staging.arrangement == Arrangement::Far => {
+                Ok(())
+            }
+            Self::Attention { recipe, backward } => {
+                let problem = recipe.problem(&mut random);
+                let call = Call::new(&problem, recipe.staging, placer)?;
+                let mut saved = call.forward_outputs()?;
+                match backward {
+                    false => call.forward(&mut saved, Action::Prepare),
+                    true => call.backward(&saved, &mut call.backward_outputs()?, Action::Prepare),
+                }
+                .map(drop)
+            }
+            Self::Append(recipe) => append::compile(placer, recipe, &recipe.tensors(&mut random)),
+        }
+    }
+}
+
 pub(super) enum Trial<'c> {
     Attention { recipe: &'c Recipe, problem: Box<Problem> },
     Merge { recipe: &'c MergeRecipe, parts: Vec<[Tensor; 2]> },
+    Append { recipe: &'c AppendRecipe, tensors: Box<(Problem, [Tensor; 2])> },
+    Invariance(Vec<invariance::Step<'c>>),
     WideBatch,
 }
 
@@ -51,6 +83,16 @@ impl<'c> Trial<'c> {
                 Self::Attention { recipe, problem }
             }
             Kind::Merge(recipe) => Self::Merge { recipe, parts: recipe.parts(&mut random) },
+            Kind::Append(recipe) => {
+                Self::Append { recipe, tensors: Box::new(recipe.tensors(&mut random)) }
+            }
+            // Each call starts from the same seed, so a token has the same data in all.
+            Kind::Invariance(calls) => Self::Invariance(
+                calls
+                    .iter()
+                    .map(|(name, recipe)| (*name, recipe, recipe.problem(&mut random.clone())))
+                    .collect(),
+            ),
             Kind::WideBatch => Self::WideBatch,
         }
     }
@@ -62,23 +104,9 @@ impl<'c> Trial<'c> {
                 != Some(BadOffsets::Senseless))
             .then(|| Expected::against(problem, recipe.yardstick())),
             Self::Merge { parts, .. } => Some(Expected::of_merge(parts)),
-            Self::WideBatch => None,
+            Self::Invariance(steps) => Some(Expected::of(&steps[0].2)),
+            Self::Append { .. } | Self::WideBatch => None,
         }
-    }
-
-    /// Compiles the kernels of one pass. Any error will come again when the case runs.
-    pub fn warm(&self, device: &Device, backward: bool, settings: Settings) -> Result<()> {
-        let Self::Attention { recipe, problem } = self else { return Ok(()) };
-        if recipe.staging.arrangement == Arrangement::Far || (backward && problem.d_out.is_none()) {
-            return Ok(());
-        }
-        let call = Call::new(problem, recipe.staging, placer(device, settings))?;
-        let mut saved = call.forward_outputs()?;
-        match backward {
-            false => call.forward(&mut saved, Action::Prepare),
-            true => call.backward(&saved, &mut call.backward_outputs()?, Action::Prepare),
-        }
-        .map(drop)
     }
 
     /// Runs each pass in turn, and hands it to `report` at once.
@@ -94,7 +122,7 @@ impl<'c> Trial<'c> {
         match self {
             Self::Attention { recipe, problem } => match Call::new(problem, recipe.staging, placer)
             {
-                Ok(call) if recipe.bad_offsets.is_some() && device.location() == Location::Host => {
+                Ok(call) if recipe.is_refused_on(device.location()) => {
                     report(pass("forward", |findings| refuses_offsets(&call, findings)));
                 }
                 Ok(call) => attention(&call, recipe, problem, judge(&recipe.answers), report),
@@ -103,6 +131,12 @@ impl<'c> Trial<'c> {
             Self::Merge { recipe, parts } => report(pass("merge", |findings| {
                 let placer = Placer { arrangement: recipe.arrangement, ..placer };
                 merge(placer, parts, judge(&recipe.answers), findings)
+            })),
+            Self::Append { recipe, tensors } => {
+                report(pass("append", |findings| append::run(placer, recipe, tensors, findings)));
+            }
+            Self::Invariance(steps) => report(pass("forward", |findings| {
+                invariance::run(placer, steps, judge(&[]), findings)
             })),
             Self::WideBatch => {
                 let name = if settings.backward { "backward" } else { "forward" };
@@ -168,17 +202,12 @@ fn judged(
 ) -> Result<()> {
     let report = launch(outputs, Action::Prepare)?;
     findings.kernel = report.kernel().into();
-    outputs.extend(call.scratch(&report)?);
+    outputs.extend(call.scratch(report.scratch_bytes())?);
     judge.run(outputs, findings, |outputs| launch(outputs, Action::Run).map(drop))
 }
 
 fn refuses_offsets(call: &Call<'_>, findings: &mut Findings) -> Result<()> {
-    match call.forward(&mut call.forward_outputs()?, Action::Run) {
-        Ok(_) => findings.faults.push("bad offsets in host memory were accepted".into()),
-        Err(error) if error.kind() == ErrorKind::InvalidInput => {}
-        Err(error) => return Err(error),
-    }
-    Ok(())
+    findings.require_refusal(call.forward(&mut call.forward_outputs()?, Action::Run))
 }
 
 fn merge(
