@@ -7,6 +7,7 @@ share of what is allowed. The exit status is 1 if any row failed.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend
 
+import cpu_decode
 import onchip
 from report import Results, Row, compare
 from timing import CpuTimer
@@ -26,12 +28,12 @@ CPU_GRID = [
     Shape(1, 2048, 8, 128),
     Shape(1, 2048, 8, 128, causal=True),
 ]
-SECTIONS = ("forward", "backward")
+SECTIONS = ("forward", "backward", "decode")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help="forward or backward; default: both")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--threads", type=int, help="for both sides; default: all that onchip sees")
     parser.add_argument("--family", help="one of the CPU's kernel families; default: the best")
     parser.add_argument(
@@ -39,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         action="store_true",
         help="lay the tensors out [batch, heads, tokens, size]",
     )
+    parser.add_argument("--format", nargs="+", choices=cpu_decode.FORMATS, help="for decode")
     parser.add_argument("--seconds", type=float, default=3.0, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
@@ -76,6 +79,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     }
     results = Results(machine, "GFLOP/s", flags.json)
     for name in flags.sections or SECTIONS:
+        if name == "decode":
+            shape = dataclasses.replace(cpu_decode.SHAPE, heads_first=flags.heads_first)
+            cpu_decode.run(
+                results, timer, shape, flags.format, threads=threads, family=flags.family
+            )
+            continue
         steps = (functools.partial(step, name == "backward") for step in (measure, control))
         results.table(name, "beside PyTorch", CPU_GRID, *steps)
     return int(results.failures > 0)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ import onchip
 
 # Every variant costs a GPU a second or more to compile, so the CUDA tests keep to these, which
 # compile side by side. All have heads of 64.
-CUDA_VARIANTS = [
+DIFFERENTIABLE_VARIANTS = [
     {"dtype": "bf16"},
     {"dtype": "bf16", "causal": True},
     {"dtype": "bf16", "causal": True, "deterministic": True},
@@ -19,6 +20,21 @@ CUDA_VARIANTS = [
     {"dtype": "f16", "window": True, "softcap": True, "bias": "f16", "mask": True, "alibi": True},
     {"dtype": "f32", "causal": True},
 ]
+DECODE = {"dtype": "bf16", "causal": True, "queries": 1}
+CUDA_VARIANTS = [
+    *(variant | {"backward": way} for way in (True, False) for variant in DIFFERENTIABLE_VARIANTS),
+    DECODE,
+    DECODE | {"dtype": "f32"},
+    *(DECODE | {"kv_format": format} for format in ("bf16", "int8", "int4", "fp8")),
+    *(DECODE | {"kv_format": format, "rope": True} for format in ("bf16", "int8")),
+    DECODE | {"kv_format": "bf16", "rope": True, "batch_invariant": True},
+    DECODE | {"kv_format": "bf16", "window": True, "softcap": True, "alibi": True},
+    DECODE | {"kv_format": "bf16", "queries": None},
+    {"dtype": "fp8", "causal": True},
+]
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+if WORKERS > 1:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def unavailable(reason):
@@ -29,11 +45,27 @@ def unavailable(reason):
 
 @functools.cache
 def compile_cuda_variants():
+    """Under pytest-xdist each worker takes a share, which the others find in the kernel cache."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % WORKERS
+
+    def warm(variant, **limits):
+        with onchip.device_options(**limits):
+            onchip.warm(head_dim=64, device="cuda", **variant)
+
+    # A failure shows in the test that uses the variant.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for variant in CUDA_VARIANTS:
-            for backward in (False, True):
-                # A failure shows in the test that uses the variant.
-                pool.submit(onchip.warm, head_dim=64, backward=backward, device="cuda", **variant)
+        for variant in CUDA_VARIANTS[worker::WORKERS]:
+            pool.submit(warm, variant)
+        if worker == 0:
+            small = {"family": "mma", "shared_memory_limit": 99 << 10}
+            pool.submit(warm, {"dtype": "bf16", "causal": True}, **small)
+
+
+@pytest.fixture(autouse=True)
+def same_numbers():
+    """So that a test's inputs do not depend on which tests ran before it."""
+    if reference := sys.modules.get("reference"):
+        reference.restart()
 
 
 @pytest.fixture

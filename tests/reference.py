@@ -1,5 +1,6 @@
 """Attention by its definition, in PyTorch, and the accuracy that onchip is held to."""
 
+import contextlib
 import itertools
 
 import torch
@@ -71,13 +72,13 @@ def _dense(
 
 
 def randn(*shape, dtype=torch.float32, device="cpu"):
-    """The same numbers on every device, restarted by `qkv`."""
+    """The same numbers on every device, restarted by `qkv` and for each test."""
     return torch.randn(shape, generator=_GENERATOR).to(device, dtype)
 
 
 def qkv(dtype, device, batch=2, queries=70, keys=133, heads=4, kv_heads=2, dims=(64, 64)):
     """`batch=None` makes packed tensors."""
-    _GENERATOR.manual_seed(0)
+    restart()
     lead = () if batch is None else (batch,)
     shapes = (queries, heads, dims[0]), (keys, kv_heads, dims[0]), (keys, kv_heads, dims[1])
     return {
@@ -123,13 +124,47 @@ def assert_accurate(arguments, function=attention, backward=True, **only_plain):
     for name, result in ours.items():
         dtype = {"out": q.dtype, "lse": torch.float32}.get(name) or arguments[name[2:]].dtype
         assert (result.shape, result.dtype, result.device) == (exact[name].shape, dtype, q.device)
-        finite = exact[name].isfinite()
-        assert torch.equal(result.cpu()[~finite].double(), exact[name][~finite]), name
-        if finite.any():
-            error, plain_error = (
-                (x.cpu() - exact[name])[finite].abs().max().item() for x in (result, rough[name])
-            )
-            slack = 4 * torch.finfo(dtype).eps * exact[name][finite].abs().max().item()
-            allowed = (3 if name.startswith("d_") else 2) * plain_error + slack
-            assert error <= allowed, f"{name} is off by {error:.3g}; {allowed:.3g} is allowed"
+        assert_close_to(name, result, exact[name], rough[name])
     return ours
+
+
+def assert_close_to(name, result, exact, rough):
+    """`exact` is from plain attention in float64, and `rough` from it in the type of the result."""
+    assert result.shape == exact.shape
+    finite = exact.isfinite()
+    assert torch.equal(result.cpu()[~finite].double(), exact[~finite]), name
+    if finite.any():
+        error, plain_error = ((x.cpu() - exact)[finite].abs().max().item() for x in (result, rough))
+        slack = 4 * torch.finfo(result.dtype).eps * exact[finite].abs().max().item()
+        allowed = (3 if name.startswith("d_") else 2) * plain_error + slack
+        assert error <= allowed, f"{name} is off by {error:.3g}; {allowed:.3g} is allowed"
+
+
+def capture(work):
+    """Runs `work` once, then records it: the CUDA graph, and the results that a replay fills."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = work()
+    return graph, results
+
+
+@contextlib.contextmanager
+def no_waiting(device):
+    """Makes it an error for PyTorch to wait for a GPU."""
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def restart():
+    """Makes `randn` start from its first number again."""
+    _GENERATOR.manual_seed(0)

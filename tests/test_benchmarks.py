@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 import accuracy
 import cpu
+import cpu_decode
 import gpu
 import gpu_serving
 import serving
@@ -177,5 +178,7 @@ def test_a_wrong_decode_or_an_unwritten_cache_is_caught():
 def test_cpu_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "CPU_GRID", [SHAPE])
     monkeypatch.setattr(cpu, "CpuTimer", lambda _: timing.CpuTimer(0, 0))
+    monkeypatch.setattr(cpu_decode, "SHAPE", serving.Decode(1, 64, heads=4, kv_heads=2))
+    monkeypatch.setattr(cpu_decode, "working_set", lambda: 1 << 17)
     assert cpu.main(["--heads-first"]) == 0
-    assert capsys.readouterr().out.count("geometric mean") == 2
+    assert capsys.readouterr().out.count("geometric mean") == 3

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 
 import onchip
 from onchip import _calls
-from reference import assert_accurate, attention, qkv, randn
+from reference import assert_accurate, attention, capture, qkv, randn
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -16,18 +16,6 @@ def step(tensors, d_out, **options):
     leaves = [x.detach().requires_grad_() for x in tensors]
     out = onchip.attention(*leaves, **options)
     return out.detach(), *torch.autograd.grad(out, leaves, d_out)
-
-
-def capture(work):
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        work()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = work()
-    return graph, results
 
 
 def test_work_is_ordered_on_the_current_stream(torch_cuda):
@@ -128,7 +116,7 @@ def test_the_copies_for_another_device_keep_every_layout(monkeypatch):
     assert (onchip.attention(q, k, v) == onchip.attention(q.copy(), k.copy(), v.copy())).all()
 
 
-def test_scratch_is_asked_for_only_when_a_pass_needs_it(monkeypatch):
+def test_scratch_is_lent_as_the_last_such_call_needed(monkeypatch):
     """Runs the code that lends a GPU its scratch, on the CPU."""
     queue, sizes = _calls.find_queue, []
 
@@ -139,10 +127,18 @@ def test_scratch_is_asked_for_only_when_a_pass_needs_it(monkeypatch):
 
         return queue(library, first, placement)[0], None, False, allocate
 
+    def lent(keys, **options):
+        sizes.clear()
+        tensors = qkv(BF16, "cpu", batch=1, queries=1, keys=keys, heads=3, kv_heads=1)
+        assert_accurate(tensors | options, backward=False)
+        return sizes, onchip.last_report().scratch_bytes
+
     monkeypatch.setattr(_calls, "find_queue", lending)
-    for backward in (False, True):
-        assert_accurate(qkv(BF16, "cpu"), backward=backward)
-        needed = onchip.last_report().scratch_bytes
-        assert sizes[-1:] == [needed] if needed else 0 not in sizes
+    _, little = lent(5)
+    asked, much = lent(20_000)
+    assert much > little
+    assert asked == [little, much][not little :]
+    assert lent(20_000)[0] == lent(5)[0] == [much]
+    assert_accurate(qkv(BF16, "cpu"))
     with pytest.raises(ValueError, match="scale is inf"):
-        attention(**qkv(F32, "cpu"), scale=torch.inf)
+        lent(5, scale=torch.inf)

@@ -1,5 +1,6 @@
 """Importing, devices, threads and fork."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -140,6 +141,37 @@ def test_the_numpy_example():
     output = python(EXAMPLES / "attention.py", "cpu")
     assert output.startswith("out bfloat16 (1, 150, 9, 64)")
     assert float(output.split()[-1]) < 0.05
+
+
+def test_the_serving_example_shares_its_prompt(device, monkeypatch):
+    pytest.importorskip("torch")
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output = python(EXAMPLES / "serve.py").splitlines()
+    assert float(output[0].split()[3]) == pytest.approx((4 * 512) ** 0.5, rel=0.01)
+    assert output[1] == "4 sequences of 224 tokens in 20 pages"
+
+
+def test_the_serving_manuals_code_runs():
+    pytest.importorskip("torch")
+    text = (EXAMPLES.parent / "docs/python-serving.md").read_text()
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    assert (names["out"].shape, names["cache"].used_pages) == ((1, 40, 8, 64), 5)
+
+
+def test_warm_reports_the_kernel_that_a_decode_then_runs(device):
+    torch = pytest.importorskip("torch")
+    options = {"causal": True, "rope": True, "kv_format": "int8", "queries": 1, "group": 2}
+    report = onchip.warm(torch.bfloat16, 64, device=device, **options)
+    q = torch.zeros(1, 1, 4, 64, dtype=torch.bfloat16, device=device)
+    cache = onchip.QuantizedKv.zeros((1, 16, 2, 64), "int8", like=q)
+    onchip.attention(q, cache, cache, kv_lengths=[9], causal=True, rope=onchip.Rope(64))
+    # The CPU compiles nothing, and names its tiles only once it has the lengths.
+    detail = "kernel" if device == "cuda" else "family"
+    assert getattr(onchip.last_report(), detail) == getattr(report, detail)
+    with pytest.raises(onchip.UnsupportedError, match="no backward pass"):
+        onchip.warm("bf16", 64, kv_format=torch.float8_e5m2, backward=True, device=device)
 
 
 def test_the_training_example_learns(monkeypatch):

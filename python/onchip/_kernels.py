@@ -30,6 +30,7 @@ def warm(
     backward: bool = False,
     deterministic: bool = False,
     kv_format: Any = None,
+    rope: bool = False,
     queries: int | None = None,
     group: int = 1,
     batch_invariant: bool = False,
@@ -54,6 +55,7 @@ def warm(
         "backward": backward,
         "deterministic": deterministic,
         "batch_invariant": batch_invariant,
+        "rope": rope,
     }
     group = whole_number("group", group, 1)
     decode = None if queries is None else (whole_number("queries", queries, 0), group)

@@ -80,7 +80,7 @@ class KvCache:
         self._batch: list[SequenceId] = []
         self._step_number = 0
         if self._location != HOST:
-            weakref.finalize(self, self._order.release, self._native).atexit = False
+            weakref.finalize(self, _streams.release, self._location, self._native).atexit = False
 
     def add_sequence(self) -> SequenceId:
         """Starts an empty sequence, which holds no page yet."""

@@ -182,7 +182,8 @@ pub fn attention_backward<'py>(
 }
 
 /// Gets one variant ready. The switches are causal, window, softcap, mask, ALiBi, dropout, packed,
-/// backward, deterministic and batch-invariant; `decode` is the queries and the heads of a group.
+/// backward, deterministic, batch-invariant and RoPE;
+/// `decode` is the queries and the heads of a group.
 #[pyfunction]
 pub fn warm(
     device: &Bound<'_, Device>,
@@ -191,10 +192,21 @@ pub fn warm(
     value_dim: usize,
     bias: Option<&str>,
     serving: (Option<&str>, Option<(usize, usize)>),
-    switches: [bool; 10],
+    switches: [bool; 11],
 ) -> Result<Report> {
-    let [causal, window, softcap, mask, alibi, dropout, packed, backward, deterministic, invariant] =
-        switches;
+    let [
+        causal,
+        window,
+        softcap,
+        mask,
+        alibi,
+        dropout,
+        packed,
+        backward,
+        deterministic,
+        invariant,
+        rope,
+    ] = switches;
     let (cache, decode) = serving;
     let spec = AttentionSpec::new(dtype.parse()?, head_dim)
         .value_dim(value_dim)
@@ -208,7 +220,8 @@ pub fn warm(
         .packed(packed)
         .backward(backward)
         .deterministic(deterministic && backward)
-        .batch_invariant(invariant);
+        .batch_invariant(invariant)
+        .rope(rope);
     let spec = with(spec, cache.map(str::parse).transpose()?, AttentionSpec::cache);
     let spec = with(spec, decode, |spec, (queries, group)| spec.decode(queries, group));
     let opened = &device.get().0;
