@@ -30,11 +30,20 @@ CUDA_VARIANTS = [
     DECODE | {"kv_format": "bf16", "rope": True, "batch_invariant": True},
     DECODE | {"kv_format": "bf16", "window": True, "softcap": True, "alibi": True},
     DECODE | {"kv_format": "bf16", "queries": None},
+    DECODE | {"kv_format": "int8", "queries": None, "rope": True},
     {"dtype": "fp8", "causal": True},
 ]
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 if WORKERS > 1:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_itemcollected(item):
+    """Lets ``-m cuda`` select the tests that need a GPU."""
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    named = [(parameters or {}).get(name) for name in ("device", "platform")]
+    if "cuda" in (*getattr(item, "fixturenames", ()), *named):
+        item.add_marker(pytest.mark.cuda)
 
 
 def unavailable(reason):

@@ -182,7 +182,7 @@ def test_threads_share_a_cache_each_on_its_own_stream(device):
         with torch.get_device_module(device).stream(stream):
             v = torch.full((1, 1, KV_HEADS, SIZE), value, dtype=BF16, device=device)
             sequence, outs = cache.add_sequence(), []
-            start.wait()
+            start.wait(60)
             for _ in range(40):
                 cache.append(sequence, v * 0, v)
                 outs.append(cache.attention(sequence, v, causal=True))
@@ -232,6 +232,18 @@ def test_dropping_a_cache_does_not_spoil_a_capture(torch_cuda):
         doubled = x * 2
     graph.replay()
     assert torch.equal(doubled, x * 2)
+
+
+def test_a_step_runs_inside_torch_compile():
+    def layer(step, x):
+        step.write(0, x * 2, x * 3, rope=ROPE)
+        return step.attention(0, x, causal=True, rope=ROPE) + 1
+
+    cache, x = new_cache("cpu"), tokens(5, "cpu")
+    compiled = torch.compile(layer, backend="aot_eager")
+    for _ in range(2):
+        found, expected = (f(cache.reserve(cache.add_sequence(), 5), x) for f in (compiled, layer))
+        assert torch.equal(found, expected)
 
 
 def decode_step(step, inputs, **options):

@@ -51,7 +51,8 @@ def append_kv(
     if k_cache is v_cache:
         raise ValueError("k_cache and v_cache are one array; give each its own memory")
     arrays = k, v, k_cache, v_cache, k_scale, v_scale
-    _serving.infer(library, _append, arrays, arrays, (page_table, kv_lengths, cu_seqlens), rope)
+    addressing = page_table, kv_lengths, cu_seqlens
+    _serving.infer(library, _append, arrays, (library, arrays, addressing, rope))
 
 
 def _append(

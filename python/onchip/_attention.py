@@ -184,17 +184,11 @@ def attention(
     placement = None if device is None else str(device), current_limits()
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     if serving:
-        results = _serving.infer(
-            library,
-            _serving.attention,
-            (q, k, v, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale),
-            (q, k, v, extras),
-            (page_table, kv_lengths, query_offsets),
-            (rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype),
-            options,
-            placement,
-            return_lse,
-        )
+        floats = q, k, v, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale
+        addressing = page_table, kv_lengths, query_offsets
+        keywords = rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype
+        arguments = library, (q, k, v, extras), addressing, keywords, options, placement, return_lse
+        results = _serving.infer(library, _serving.attention, floats, arguments)
     else:
         run = _RUNNERS.get(library) or _find_runner(library)
         results = run(q, k, v, extras, options, placement, return_lse)

@@ -51,10 +51,10 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], placement: Placement) -> Res
     return _apply(_Merge, placement, *outs, *lses)
 
 
-def infer(function: Callable[..., Any], arrays: Sequence[Any], *arguments: Any) -> Any:
+def infer(function: Callable[..., Any], arrays: Sequence[Any], arguments: Sequence[Any]) -> Any:
     """Calls something that has no derivative, unless one of `arrays` asks for one."""
     if is_dynamo_compiling():
-        return _untraced(infer, function, arrays, *arguments)
+        return _untraced(infer, function, arrays, arguments)
     if _is_tracked(arrays):
         raise UnsupportedError(
             "a tensor requires a gradient, but KV caches, scales, rope= and batch_invariant are "

@@ -124,8 +124,8 @@ class KvCache:
         for name, arrays in (("k", keys), ("v", values)):
             for array in arrays:
                 require(library, name, array)
-        arguments = _batch(sequences), keys, values, native_rope(rope)
-        _serving.infer(library, self._append, keys + values, *arguments)
+        arguments = library, _batch(sequences), keys, values, native_rope(rope)
+        _serving.infer(library, self._append, keys + values, arguments)
 
     def attention(self, sequences: Batch, q: Any, *, layer: int = 0, **options: Any) -> Any:
         """Attention of each sequence's last tokens, ``q [batch, queries, heads, head_dim]``.
@@ -285,7 +285,7 @@ class KvStep:
         index = whole_number("layer", layer, 0)
         with self._cache._lock:
             self._check()
-            _serving.infer(library, self._cache._write, (k, v), index, k, v, rope)
+            _serving.infer(library, self._cache._write, (k, v), (library, index, k, v, rope))
 
     def attention(self, layer: int, q: Any, **options: Any) -> Any:
         """Attention over one layer, with `q` laid out as `write` takes `k`.

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import array
-import functools
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +18,7 @@ Stored = tuple[Raw, tuple[Raw, int] | None]
 """Floats, or codes with their block scales and the head size."""
 
 _LARGEST_F32 = 3.4e38
+_GUARDS: dict[Library, Callable[..., Any]] = {}
 
 
 class Blocks:
@@ -72,12 +71,18 @@ def find_lengths(library: Library, cu_seqlens_k: Any, page_table: Any, kv_length
 
 
 def infer(
-    library: Library, function: Callable[..., Any], arrays: Sequence[Any], *arguments: Any
+    library: Library, function: Callable[..., Any], arrays: Sequence[Any], arguments: Sequence[Any]
 ) -> Any:
-    """Calls ``function(library, *arguments)``, unless one of `arrays` asks for a gradient."""
+    """Calls ``function(*arguments)``, unless one of `arrays` asks for a gradient."""
+    return (_GUARDS.get(library) or _find_guard(library))(function, arrays, arguments)
+
+
+def _find_guard(library: Library) -> Callable[..., Any]:
     if library.differentiable:
-        return _autograd().infer(function, arrays, library, *arguments)
-    return function(library, *arguments)
+        from . import _autograd
+
+        return _GUARDS.setdefault(library, _autograd.infer)
+    return _GUARDS.setdefault(library, lambda function, _, arguments: function(*arguments))
 
 
 def attention(
@@ -188,8 +193,3 @@ def _output_type(out_dtype: Any) -> str:
     if name not in ("f32", "f16", "bf16"):
         raise TypeError(f"out_dtype is {out_dtype!r}; give bfloat16 or float16")
     return name
-
-
-@functools.cache
-def _autograd() -> Any:
-    return importlib.import_module("._autograd", __package__)
