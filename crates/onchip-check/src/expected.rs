@@ -147,9 +147,12 @@ impl ExpectedTensor {
         result
     }
 
-    /// The f64 values, in row-major order.
-    pub fn values(&self) -> &[f64] {
-        &self.values
+    /// The length of a row-major result's difference from this one, over this one's length.
+    pub fn relative_error(&self, got: &[f32]) -> f64 {
+        let errors = got.iter().zip(&self.values).map(|(&got, &exact)| distance(got.into(), exact));
+        let error = errors.map(|error| error * error).sum::<f64>();
+        let size = self.values.iter().filter(|x| x.is_finite()).map(|x| x * x).sum::<f64>();
+        if error == 0.0 { 0.0 } else { (error / size).sqrt() }
     }
 
     /// The values as a kernel would at best store them.

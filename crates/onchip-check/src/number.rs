@@ -68,8 +68,9 @@ pub(crate) fn round(value: f32, dtype: DType) -> f32 {
         DType::BF16 => bf16::from_f32(value).to_f32(),
         DType::F16 => f16::from_f32(value).to_f32(),
         DType::F8E4M3 | DType::F8E5M2 => {
-            let (step, most) = (ulp(value.into(), dtype) as f32, largest_code(dtype));
-            ((value.clamp(-most, most) / step).round_ties_even() * step).clamp(-most, most)
+            let value = value.clamp(-largest_code(dtype), largest_code(dtype));
+            let step = ulp(value.into(), dtype) as f32;
+            (value / step).round_ties_even() * step
         }
         DType::I16 => (value.round_ties_even() as i16).into(),
         DType::I8 => (value.round_ties_even() as i8).into(),

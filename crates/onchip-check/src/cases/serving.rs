@@ -361,23 +361,14 @@ fn hard() -> Vec<Named> {
                 ("narrow-sums", narrow.answers(&[("out", 0, 1024.0)])),
                 ("nan-query", base.clone().edit(nan)),
                 ("scores-minus-1e6", large.with(|recipe| recipe.large_scores = true)),
-                (
-                    "grid-limit",
-                    base.heads(1, 1)
-                        .sequences(&each(1, &[2; 65_536]))
-                        .layout(Layout::Pages(1))
-                        .cache(|cache| {
-                            cache
-                                .sequences
-                                .iter_mut()
-                                .for_each(|x| (x.text, x.length) = (x.text % 7, 1 + x.text % 2));
-                        }),
-                ),
             ],
         ));
     }
-    // One of them is enough, at 65,536 sequences.
-    cases.retain(|(name, _)| name != "bf16-grid-limit");
+    let grid = f32().heads(1, 1).sequences(&each(1, &[2; 65_536])).layout(Layout::Pages(1));
+    let grid = grid.cache(|cache| {
+        cache.sequences.iter_mut().for_each(|x| (x.text, x.length) = (x.text % 7, 1 + x.text % 2));
+    });
+    cases.push(("f32-grid-limit".into(), grid));
     let zero_scales = int8().edit(|p| {
         let scales = p.serving.iter_mut().flat_map(|x| x.block_scales.iter_mut().flatten());
         scales

@@ -15,7 +15,9 @@ pub(crate) fn dequantised(problem: &Problem, serving: &Serving) -> Problem {
     let sizes = [head_dim, problem.value_dim()];
     let mut q: Vec<f64> = problem.q.values.iter().map(|&x| x.into()).collect();
     let (mut kv, mut offsets) = ([Vec::new(), Vec::new()], [vec![0], vec![0]]);
-    for sequence in 0..problem.batch() {
+    // With no query at all, the shape may claim any number of empty sequences.
+    let batch = if q.is_empty() { 0 } else { problem.batch() };
+    for sequence in 0..batch {
         let (queries, keys) = (problem.queries_of(sequence), length(problem, serving, sequence));
         for (query, token) in queries.clone().enumerate() {
             let lines = q[token * heads * head_dim..].chunks_mut(head_dim).take(heads);
@@ -46,7 +48,7 @@ pub(crate) fn dequantised(problem: &Problem, serving: &Serving) -> Problem {
             }
         }
     }
-    let (dtype, tokens) = (problem.out_dtype(), offsets[1][problem.batch()] as usize);
+    let (dtype, tokens) = (problem.out_dtype(), offsets[1][batch] as usize);
     let (q, q_rest) = split(&q, dtype, &problem.q.shape);
     let [(k, k_rest), (v, v_rest)] =
         [0, 1].map(|side| split(&kv[side], dtype, &[tokens, kv_heads, sizes[side]]));

@@ -1,5 +1,7 @@
 //! What the codes and scales of a cache mean.
 
+use std::f64::consts::FRAC_1_SQRT_2;
+
 use onchip::{DType, KvFormat};
 
 use crate::tensor::Tensor;
@@ -35,18 +37,31 @@ pub(crate) fn rotate(head: &mut [f64], codes: DType) {
         return;
     }
     for block in head.as_chunks_mut::<BLOCK>().0 {
-        *block = std::array::from_fn(|row| {
-            let signed = |(column, &x): (usize, &f64)| {
-                if (row & column).count_ones() % 2 == 0 { x } else { -x }
-            };
-            block.iter().enumerate().map(signed).sum::<f64>() / (BLOCK as f64).sqrt()
-        });
+        for distance in (0..BLOCK.ilog2()).map(|bit| 1 << bit) {
+            for low in (0..BLOCK).filter(|at| at & distance == 0) {
+                let (x, y) = (block[low], block[low + distance]);
+                (block[low], block[low + distance]) =
+                    ((x + y) * FRAC_1_SQRT_2, (x - y) * FRAC_1_SQRT_2);
+            }
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_rotation_is_the_hadamard_matrix_in_natural_order() {
+        for column in 0..BLOCK {
+            let mut unit: [f64; BLOCK] = std::array::from_fn(|at| f64::from(at == column));
+            rotate(&mut unit, DType::I8);
+            for (row, got) in unit.into_iter().enumerate() {
+                let sign = (-1_f64).powi((row & column).count_ones() as i32);
+                assert!((got - sign / 32_f64.sqrt()).abs() < 1e-15, "{row}, {column}");
+            }
+        }
+    }
 
     #[test]
     fn int4_has_its_first_code_in_the_low_half_and_a_constant_block_is_one_spike() {

@@ -1,7 +1,7 @@
 //! Tests that the suite notices wrong answers.
 
 use onchip::DType::{BF16, F16, F32};
-use onchip::{Align, Device, ViewMut};
+use onchip::{Align, Device, KvFormat, Rope, ViewMut};
 
 use super::judge::Judge;
 use super::placed::{Placed, Placer};
@@ -9,6 +9,7 @@ use super::*;
 use crate::cases::Arrangement;
 use crate::problem::Problem;
 use crate::random::Random;
+use crate::serving::Serving;
 use crate::tensor::Tensor;
 
 const RESULTS: [&str; 7] = ["out", "lse", "d_q", "d_k", "d_v", "d_bias", "d_sinks"];
@@ -66,6 +67,54 @@ fn a_kernel_that_gets_any_option_slightly_wrong_is_caught() {
         let caught = caught(&expected, &Problem { d_lse: None, ..problem });
         assert_eq!(caught, ["d_q", "d_k", "d_bias", "d_sinks"], "{dtype}");
     }
+}
+
+#[test]
+fn a_kernel_that_reads_a_cache_slightly_wrong_is_caught() {
+    type Mistake = (&'static str, fn(&mut Serving));
+    let mistakes: [Mistake; 7] = [
+        ("one key short", |s| s.kv_lengths.as_mut().unwrap()[0] -= 1),
+        ("a spare slot read", |s| s.kv_lengths.as_mut().unwrap()[0] += 1),
+        ("a page read twice", |s| s.page_table.as_mut().unwrap().copy_within(0..1, 1)),
+        ("other pairing", |s| s.rope = s.rope.take().map(|rope| rope.interleaved(true))),
+        ("other base", |s| s.rope = Rope::new(64, 2e4).ok()),
+        ("no factor", |s| s.factors[2] = None),
+        ("next block's scale", |s| s.block_scales.as_mut().unwrap()[1].values.rotate_left(2)),
+    ];
+    for (dtype, format) in [(BF16, KvFormat::Int4), (F16, KvFormat::Fp8), (F32, KvFormat::Int8)] {
+        let recipe =
+            Recipe::cached(dtype, format, 64, &[(2, 150), (2, 40)]).rope(Rope::new(64, 1e4), false);
+        let problem =
+            recipe.cache(|cache| cache.factors[2] = Some([true; 2])).problem(&mut Random::new(8));
+        let expected = Expected::of(&problem);
+        assert_eq!(caught(&expected, &problem), [""; 0]);
+        for (mistake, make) in mistakes {
+            let mut wrong = problem.clone();
+            make(wrong.serving.as_mut().unwrap());
+            assert!(caught(&expected, &wrong).contains(&"out"), "{format}, {mistake}");
+        }
+    }
+}
+
+#[test]
+fn bits_that_change_between_batches_are_caught() {
+    let device = Device::cpu().unwrap();
+    let placer = Placer { device: &device, arrangement: Arrangement::Dense, only: &[], margin: 0 };
+    let recipe = Recipe::cached(F32, KvFormat::F32, 8, &[(2, 50)]);
+    let problem = recipe.problem(&mut Random::new(9));
+    let mut nudged = problem.clone();
+    nudged.options.scale = Some(0.353_555);
+    let steps = [
+        ("first", &recipe, problem.clone()),
+        ("again", &recipe, problem),
+        ("nudged", &recipe, nudged),
+    ];
+    let mut findings = Findings::default();
+    let judge = Judge { expected: None, answers: &[], runs: 1 };
+    invariance::run(placer, &steps, judge, &mut findings).unwrap();
+    assert!(
+        matches!(&findings.faults[..], [fault] if fault.starts_with("2 tokens changed in \"nudged\""))
+    );
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! The tensors of a call, from a file to a device.
 
-use onchip::{Attention, Buffer, Device, View};
-use onchip_check::{Options, Problem, Tensor};
+use onchip::{Attention, Buffer, DType, Device, Kv, Rope};
+use onchip_check::{Options, Problem, Serving, Tensor};
 use safetensors::SafeTensors;
 
-use super::stored::Stored;
+use super::stored::{Indices, Stored};
+use crate::common::kv::KvBuffer;
 use crate::common::{Error, Result, warn};
 
-const KNOWN: [&str; 11] = [
+const KNOWN: [&str; 16] = [
     "q",
     "k",
     "v",
@@ -17,13 +18,27 @@ const KNOWN: [&str; 11] = [
     "sinks",
     "cu_seqlens_q",
     "cu_seqlens_k",
+    "page_table",
+    "kv_lengths",
+    "q_scale",
+    "k_scale",
+    "v_scale",
     "d_out",
     "d_lse",
 ];
 
 /// A tensor, and another without which it means nothing.
 const NEEDS: [(&str, &str); 3] =
-    [("cu_seqlens_q", "cu_seqlens_k"), ("cu_seqlens_k", "cu_seqlens_q"), ("d_lse", "d_out")];
+    [("page_table", "kv_lengths"), ("cu_seqlens_k", "cu_seqlens_q"), ("d_lse", "d_out")];
+
+/// What the flags add to the tensors.
+pub struct Settings {
+    pub options: Options,
+    pub rope: Option<Rope>,
+    pub out_dtype: Option<DType>,
+    /// Whether `k` and `v` are to be stored in another format, so that their type need not be that of `q`.
+    pub has_format: bool,
+}
 
 pub struct Inputs {
     pub q: Buffer,
@@ -33,8 +48,12 @@ pub struct Inputs {
     mask: Option<Buffer>,
     alibi_slopes: Option<Buffer>,
     pub sinks: Option<Buffer>,
-    /// Kept on the host for every device, so that a fault in them is an error.
-    offsets: Option<[Vec<i32>; 2]>,
+    cu_seqlens_q: Option<Indices>,
+    cu_seqlens_k: Option<Indices>,
+    page_table: Option<Indices>,
+    kv_lengths: Option<Indices>,
+    /// Those of q, k and v.
+    factors: [Option<Buffer>; 3],
     pub d_out: Option<Buffer>,
     pub d_lse: Option<Buffer>,
 }
@@ -44,23 +63,26 @@ impl Inputs {
         check_names(file)?;
         let find = |name| file.tensor(name).ok().map(|view| Stored { name, view });
         let required = |name| match find(name) {
-            Some(tensor) => tensor.floats(device),
+            Some(tensor) => tensor.floats_or_fp8(device),
             None => Err(Error::input(format!(
                 "there is no tensor named {name} (it holds {}); save the queries, keys and values as q, k and v",
                 list(file.names())
             ))),
         };
         let optional = |name| find(name).map(|tensor| tensor.any_floats(device)).transpose();
-        let offsets = find("cu_seqlens_q").zip(find("cu_seqlens_k"));
+        let indices = |name| find(name).map(|tensor| tensor.indices()).transpose();
+        let factor = |name| find(name).map(|tensor| tensor.f32s(device)).transpose();
         let inputs = Self {
             q: required("q")?,
             k: required("k")?,
             v: required("v")?,
             d_out: find("d_out").map(|tensor| tensor.floats(device)).transpose()?,
             mask: find("mask").map(|tensor| tensor.mask(device)).transpose()?,
-            offsets: offsets
-                .map(|(q, k)| Ok::<_, Error>([q.offsets()?, k.offsets()?]))
-                .transpose()?,
+            cu_seqlens_q: indices("cu_seqlens_q")?,
+            cu_seqlens_k: indices("cu_seqlens_k")?,
+            page_table: indices("page_table")?,
+            kv_lengths: indices("kv_lengths")?,
+            factors: [factor("q_scale")?, factor("k_scale")?, factor("v_scale")?],
             bias: optional("bias")?,
             alibi_slopes: optional("alibi_slopes")?,
             sinks: optional("sinks")?,
@@ -78,20 +100,47 @@ impl Inputs {
         Ok(inputs)
     }
 
-    pub fn attention(&self, options: &Options) -> Result<Attention<'_>> {
-        let call = options.apply(Attention::new(self.q.view(), self.k.view(), self.v.view()));
+    pub fn out_dtype(&self, settings: &Settings) -> DType {
+        let usual = if self.q.dtype().bits() == 8 { DType::BF16 } else { self.q.dtype() };
+        settings.out_dtype.unwrap_or(usual)
+    }
+
+    /// The call, over `stored` in place of the file's keys and values if that is given.
+    pub fn attention<'a>(
+        &'a self,
+        settings: &'a Settings,
+        stored: Option<&'a [KvBuffer; 2]>,
+    ) -> Result<Attention<'a>> {
+        let [q, k, v] = [&self.q, &self.k, &self.v].map(Buffer::view);
+        let call = match stored {
+            Some([k, v]) => Attention::over_cache(q, k.view(), v.view()),
+            None if settings.has_format || self.kv_lengths.is_some() => {
+                Attention::over_cache(q, Kv::floats(k), Kv::floats(v))
+            }
+            None => Attention::new(q, k, v),
+        };
+        let call = settings.rope.iter().fold(settings.options.apply(call), Attention::rope);
+        let call = settings.out_dtype.into_iter().fold(call, Attention::out_dtype);
+        let [q_scale, k_scale, v_scale] = &self.factors;
+        let call = q_scale.iter().fold(call, |call, x| call.q_scale(x.view()));
+        let call = k_scale.iter().fold(call, |call, x| call.k_scale(x.view()));
+        let call = v_scale.iter().fold(call, |call, x| call.v_scale(x.view()));
+        let view = |indices: &'a Option<Indices>| indices.as_ref().map(Indices::view).transpose();
+        let call = view(&self.page_table)?.into_iter().fold(call, Attention::page_table);
+        let call = view(&self.kv_lengths)?.into_iter().fold(call, Attention::kv_lengths);
         let call = self.bias.iter().fold(call, |call, x| call.bias(x.view()));
         let call = self.mask.iter().fold(call, |call, x| call.mask(x.view()));
         let call = self.alibi_slopes.iter().fold(call, |call, x| call.alibi_slopes(x.view()));
         let call = self.sinks.iter().fold(call, |call, x| call.sinks(x.view()));
-        Ok(match &self.offsets {
-            Some([q, k]) => call.packed(View::new(q, &[q.len()])?, View::new(k, &[k.len()])?),
-            None => call,
+        Ok(match (view(&self.cu_seqlens_q)?, view(&self.cu_seqlens_k)?) {
+            (Some(queries), Some(keys)) => call.packed(queries, keys),
+            (Some(queries), None) => call.packed_queries(queries),
+            _ => call,
         })
     }
 
-    /// The same call for the reference. The library must have accepted it first.
-    pub fn problem(&self, options: &Options) -> Result<Problem> {
+    /// The call on the file's tensors, for the reference. The library must have accepted it first.
+    pub fn problem(&self, settings: &Settings) -> Result<Problem> {
         let read = |buffer: &Option<Buffer>| buffer.as_ref().map(Tensor::read).transpose();
         let mut problem =
             Problem::new(Tensor::read(&self.q)?, Tensor::read(&self.k)?, Tensor::read(&self.v)?);
@@ -101,19 +150,32 @@ impl Inputs {
         problem.sinks = read(&self.sinks)?;
         problem.d_out = read(&self.d_out)?;
         problem.d_lse = read(&self.d_lse)?;
-        problem.offsets = self.offsets.clone();
-        problem.options = *options;
+        problem.options = settings.options;
+        let values = |indices: &Option<Indices>| indices.as_ref().map(|x| x.values.clone());
+        problem.offsets =
+            values(&self.cu_seqlens_q).zip(values(&self.cu_seqlens_k)).map(Into::into);
+        // Only plain attention has gradients.
+        if problem.d_out.is_none() {
+            let serving = problem.serving.insert(Serving::default());
+            serving.cu_seqlens_q =
+                values(&self.cu_seqlens_q).filter(|_| self.cu_seqlens_k.is_none());
+            (serving.page_table, serving.kv_lengths) =
+                (values(&self.page_table), values(&self.kv_lengths));
+            let [q, k, v] = &self.factors;
+            serving.factors = [read(q)?, read(k)?, read(v)?];
+            (serving.rope, serving.out_dtype) = (settings.rope.clone(), settings.out_dtype);
+        }
         Ok(problem)
     }
 }
 
 fn check_names(file: &SafeTensors<'_>) -> Result<()> {
     let has = |name| file.tensor(name).is_ok();
-    if let Some(name) = ["page_table", "kv_lengths"].into_iter().find(|name| has(name)) {
-        return Err(Error::input(format!(
-            "{name} describes a paged cache, which this version cannot read; \
-             gather each sequence's keys and values, and pack them with cu_seqlens_q and cu_seqlens_k"
-        )));
+    let has_batch = file.tensor("k").is_ok_and(|k| k.shape().len() == 4);
+    if has("cu_seqlens_q") && !has("cu_seqlens_k") && !has_batch {
+        return Err(Error::input(
+            "there is cu_seqlens_q but no cu_seqlens_k; add cu_seqlens_k, or give k and v as a cache of four axes",
+        ));
     }
     match NEEDS.into_iter().find(|&(name, needed)| has(name) && !has(needed)) {
         Some((name, needed)) => Err(Error::input(format!(

@@ -1,5 +1,6 @@
 //! `onchip attention`: one call on the tensors of a file.
 
+mod cache;
 mod inputs;
 mod stored;
 mod summary;
@@ -8,19 +9,21 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use onchip::{Buffer, Device};
-use onchip_check::{Comparison, Expected, Options};
+use onchip_check::{Comparison, Expected, Tensor};
 
 use crate::common::device::DeviceArgs;
+use crate::common::kv::{self, KvBuffer};
 use crate::common::passes::{Backward, Forward, Pass};
 use crate::common::scores::{self, ScoreArgs};
 use crate::common::{Error, Printer, Result, Verdict, file, size};
-use inputs::Inputs;
-use summary::{Summary, Timed};
+use cache::CacheArgs;
+use inputs::{Inputs, Settings};
+use summary::{CacheSummary, Summary, Timed};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Holds q, k and v as [batch, tokens, heads, head size], and any of bias, mask, alibi_slopes, sinks,
-    /// cu_seqlens_q, cu_seqlens_k, d_out and d_lse
+    /// cu_seqlens_q, cu_seqlens_k, page_table, kv_lengths, q_scale, k_scale, v_scale, d_out and d_lse
     #[arg(value_name = "IN.safetensors")]
     input: PathBuf,
     /// Write out and lse here, and with d_out the gradients too
@@ -38,9 +41,9 @@ pub struct Args {
     #[arg(long, requires = "dropout")]
     seed: Option<u64>,
     #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
     device: DeviceArgs,
-    #[arg(long, hide = true)]
-    kv_format: Option<String>,
     #[arg(long, hide = true)]
     compute: Option<String>,
     #[arg(long, hide = true, value_parser = size::parse)]
@@ -61,9 +64,11 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     let inputs = Inputs::load(&tensors, &device).map_err(in_file)?;
     drop(bytes);
 
-    let call = inputs.attention(&options)?;
+    let settings = args.cache.settings(options, &inputs)?;
+    let stored = args.cache.store(&device, &inputs, &settings).map_err(in_file)?;
+    let call = inputs.attention(&settings, stored.as_ref()).map_err(in_file)?;
     let mut forward =
-        Forward::new(&device, call, inputs.q.dtype()).map_err(|e| in_file(e.into()))?;
+        Forward::new(&device, call, inputs.out_dtype(&settings)).map_err(|e| in_file(e.into()))?;
     let mut passes = vec![timed("forward", &device, &mut forward)?];
     let mut backward = backward(&device, &inputs, &forward).map_err(|e| in_file(e.into()))?;
     let mut results = forward.results();
@@ -72,23 +77,31 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         results.extend(backward.results());
     }
 
-    let comparisons = args.check.then(|| compare(&inputs, &options, &results)).transpose()?;
+    let checked = args.check.then(|| compare(&inputs, &settings, stored.as_ref(), &results));
+    let (comparisons, relative_error) = checked.transpose()?.unzip();
+    let cache = args.cache.kv_format.zip(stored.as_ref()).map(|(format, [k, v])| CacheSummary {
+        format,
+        bytes: k.bytes() + v.bytes(),
+        input_bytes: kv::bytes(&inputs.k) + kv::bytes(&inputs.v),
+        relative_error: relative_error.flatten(),
+    });
     if let Some(path) = &args.output {
         stored::save(path, &results)?;
     }
-    let summary =
-        Summary { device: &device, passes, results, comparisons, output: args.output.as_deref() };
+    let summary = Summary {
+        device: &device,
+        passes,
+        results,
+        comparisons,
+        cache,
+        output: args.output.as_deref(),
+    };
     printer.result(&summary, &summary.json())?;
     Ok(Verdict::of(summary.within_tolerance() != Some(false)))
 }
 
 fn refuse_what_is_not_built(args: &Args) -> Result<()> {
     let flags = [
-        (
-            args.kv_format.is_some(),
-            "--kv-format",
-            "reads keys and values only in the type that they are stored in",
-        ),
         (args.compute.is_some(), "--compute", "computes only in floating point"),
         (
             args.memory_budget.is_some(),
@@ -135,17 +148,26 @@ fn timed(name: &'static str, device: &Device, pass: &mut impl Pass) -> Result<Ti
     Ok(Timed { name, report: pass.report().clone(), time })
 }
 
+/// Each result against f64 and, if the keys and values were `stored`, what that did to the output.
 fn compare(
     inputs: &Inputs,
-    options: &Options,
+    settings: &Settings,
+    stored: Option<&[KvBuffer; 2]>,
     results: &[(&str, &Buffer)],
-) -> Result<Vec<Comparison>> {
-    let expected = Expected::of(&inputs.problem(options)?);
+) -> Result<(Vec<Comparison>, Option<f64>)> {
+    let mut problem = inputs.problem(settings)?;
+    let (mut expected, mut relative_error) = (Expected::of(&problem), None);
+    if let Some(stored) = stored {
+        let out = expected.tensor("out").expect("the reference has every result");
+        relative_error = Some(out.relative_error(&results[0].1.to_f32()?));
+        kv::describe(&mut problem, stored, Tensor::read)?;
+        expected = Expected::of(&problem);
+    }
     let compare = |&(name, buffer): &(&str, &Buffer)| {
         Ok(expected
             .tensor(name)
             .expect("the reference has every result")
             .compare(&buffer.to_f32()?))
     };
-    results.iter().map(compare).collect()
+    Ok((results.iter().map(compare).collect::<Result<_>>()?, relative_error))
 }

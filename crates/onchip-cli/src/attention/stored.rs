@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use onchip::{Buffer, DType, Device};
+use onchip::{Buffer, DType, Device, View};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
@@ -10,6 +10,8 @@ use crate::common::{Error, Result, file, warn};
 
 const FLOATS: [(Dtype, DType); 3] =
     [(Dtype::F32, DType::F32), (Dtype::F16, DType::F16), (Dtype::BF16, DType::BF16)];
+
+const FP8: [(Dtype, DType); 2] = [(Dtype::F8_E4M3, DType::F8E4M3), (Dtype::F8_E5M2, DType::F8E5M2)];
 
 /// Reads the header, and checks it against the length of the data.
 pub fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>> {
@@ -40,6 +42,18 @@ pub struct Stored<'a> {
     pub view: TensorView<'a>,
 }
 
+/// Offsets, lengths or a page table. They stay on the host for every device, so that a fault is an error.
+pub struct Indices {
+    pub values: Vec<i32>,
+    shape: Vec<usize>,
+}
+
+impl Indices {
+    pub fn view(&self) -> onchip::Result<View<'_>> {
+        View::new(&self.values, &self.shape)
+    }
+}
+
 impl Stored<'_> {
     /// Copies f32, f16 or bf16 data to the device as it is.
     pub fn floats(&self, device: &Device) -> Result<Buffer> {
@@ -59,6 +73,20 @@ impl Stored<'_> {
         self.named(Buffer::from_slice(device, &rounded, self.view.shape()))
     }
 
+    /// As [`floats`](Self::floats), but also takes FP8.
+    pub fn floats_or_fp8(&self, device: &Device) -> Result<Buffer> {
+        let Some(&(_, dtype)) = FP8.iter().find(|(stored, _)| *stored == self.view.dtype()) else {
+            return self.floats(device);
+        };
+        self.named(Buffer::from_bytes(device, self.view.data(), dtype, self.view.shape()))
+    }
+
+    /// As [`any_floats`](Self::any_floats), always as f32.
+    pub fn f32s(&self, device: &Device) -> Result<Buffer> {
+        let values = self.any_floats(&Device::cpu()?)?.to_f32()?;
+        self.named(Buffer::from_slice(device, &values, self.view.shape()))
+    }
+
     /// Booleans, or integers of which all but 0 are true.
     pub fn mask(&self, device: &Device) -> Result<Buffer> {
         let integers = self.integers();
@@ -69,24 +97,19 @@ impl Stored<'_> {
         self.named(Buffer::from_slice(device, &keep, self.view.shape()))
     }
 
-    /// One axis of integers, of any type, that fit in i32.
-    pub fn offsets(&self) -> Result<Vec<i32>> {
+    /// Integers, of any type, that fit in i32.
+    pub fn indices(&self) -> Result<Indices> {
         let (name, shape) = (self.name, self.view.shape());
         let integers = self.integers().filter(|_| self.view.dtype() != Dtype::BOOL);
         let integers = integers.ok_or_else(|| self.wrong_type("convert it to i32"))?;
-        if shape.len() != 1 {
-            return Err(Error::input(format!(
-                "{name} has shape {shape:?}; make it [sequences + 1]"
-            )));
-        }
         let narrow = |value| {
             i32::try_from(value).map_err(|_| {
                 Error::input(format!(
-                    "{name} holds {value}, which does not fit in i32; give running totals of tokens"
+                    "{name} holds {value}, which does not fit in i32; give counts of tokens, or numbers of pages"
                 ))
             })
         };
-        integers.map(narrow).collect()
+        Ok(Indices { values: integers.map(narrow).collect::<Result<_>>()?, shape: shape.to_vec() })
     }
 
     fn integers(&self) -> Option<impl Iterator<Item = i128>> {

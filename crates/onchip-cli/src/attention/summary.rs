@@ -4,14 +4,25 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use onchip::{Buffer, Device, Report};
+use onchip::{Buffer, Device, KvFormat, Report};
 use onchip_check::Comparison;
 use serde_json::{Value, json};
+
+use crate::common::size;
 
 pub struct Timed {
     pub name: &'static str,
     pub report: Report,
     pub time: Duration,
+}
+
+/// What storing the keys and values in another format did.
+pub struct CacheSummary {
+    pub format: KvFormat,
+    pub bytes: usize,
+    pub input_bytes: usize,
+    /// Of the output, against f64 on the file's keys and values, if it was checked.
+    pub relative_error: Option<f64>,
 }
 
 pub struct Summary<'a> {
@@ -20,6 +31,7 @@ pub struct Summary<'a> {
     pub results: Vec<(&'static str, &'a Buffer)>,
     /// One for each result, if they were checked.
     pub comparisons: Option<Vec<Comparison>>,
+    pub cache: Option<CacheSummary>,
     pub output: Option<&'a Path>,
 }
 
@@ -43,6 +55,9 @@ impl Summary<'_> {
             tensor["plain_error"] = comparison.plain_error.into();
             tensor["within_tolerance"] = comparison.passed().into();
         }
+        if let Some(CacheSummary { format, bytes, input_bytes, relative_error }) = &self.cache {
+            json["cache"] = json!({ "format": format.name(), "bytes": bytes, "input_bytes": input_bytes, "relative_error": relative_error });
+        }
         json["within_tolerance"] = self.within_tolerance().into();
         json["output"] = self.output.map(Path::to_string_lossy).into();
         json
@@ -64,6 +79,14 @@ impl fmt::Display for Summary<'_> {
                     f,
                     ", error {largest_error:.2e} against f64 (plain attention: {plain_error:.2e})"
                 )?;
+            }
+            writeln!(f)?;
+        }
+        if let Some(CacheSummary { format, bytes, input_bytes, relative_error }) = self.cache {
+            let [bytes, input_bytes] = [bytes, input_bytes].map(size::format);
+            write!(f, "cache    {format}, {bytes} (k and v in the file: {input_bytes})")?;
+            if let Some(error) = relative_error {
+                write!(f, ", relative error {error:.2e} against the unquantised inputs")?;
             }
             writeln!(f)?;
         }

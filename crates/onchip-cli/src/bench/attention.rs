@@ -7,13 +7,13 @@ use onchip::{Attention, Ceilings, DType, Device, DeviceId};
 use serde_json::{Value, json};
 
 use super::data::Data;
-use super::shape::{Grid, Shape};
+use super::shape::{self, Grid, Shape, or};
 use super::timing;
 use super::verify::Sample;
 use crate::common::device::DeviceArgs;
 use crate::common::passes::{Backward, Forward, Pass};
 use crate::common::scores::ScoreArgs;
-use crate::common::{Error, Printer, Result, Verdict};
+use crate::common::{Printer, Result, Verdict};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -68,7 +68,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     args.device.cap_reference_threads();
     let device = args.device.open()?;
     let on_cpu = device.id() == DeviceId::Cpu;
-    let dtype = args.dtype.unwrap_or(if on_cpu { DType::F32 } else { DType::BF16 });
+    let dtype = shape::dtype(args.dtype, on_cpu)?;
     let shapes = shapes(args, dtype, on_cpu)?;
     let ceilings = device.measure_ceilings(dtype)?;
     let (unit, per_unit) = if on_cpu { ("GFLOP/s", 1e9) } else { ("TFLOP/s", 1e12) };
@@ -100,8 +100,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         results.push(result);
     }
 
-    let mean =
-        (results.iter().map(|result| result.flops.ln()).sum::<f64>() / results.len() as f64).exp();
+    let mean = timing::geometric_mean(results.iter().map(|result| result.flops));
     let host_time = timing::host_time(&device, dtype)?;
     let text = format!(
         "geometric mean: {:.1} {unit}\nhost time of a warm call: {host_time:.2?}",
@@ -122,24 +121,15 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
 }
 
 fn shapes(args: &Args, dtype: DType, on_cpu: bool) -> Result<Vec<Shape>> {
-    if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-        return Err(Error::input(format!("--dtype {dtype}: attention takes f32, f16 or bf16")));
-    }
     let options = args.scores.options();
     let Some(sizes) = &args.sizes else {
         let usual = if on_cpu { Grid::Cpu } else { Grid::Prefill };
         return Ok(args.grid.unwrap_or(usual).shapes(dtype, options));
     };
-    let or = |size: Option<NonZeroUsize>, default| size.map_or(default, NonZeroUsize::get);
     let (queries, heads) = (or(sizes.queries, 2048), or(sizes.heads, 8));
     let (keys, kv_heads) = (or(sizes.keys, queries), or(sizes.kv_heads, heads));
-    if !heads.is_multiple_of(kv_heads) {
-        return Err(Error::input(format!(
-            "--heads {heads} is no multiple of --kv-heads {kv_heads}; make it one"
-        )));
-    }
     let (batch, head_dim) = (or(sizes.batch, 1), or(sizes.head_dim, 128));
-    Ok(vec![Shape { dtype, batch, queries, keys, heads, kv_heads, head_dim, options }])
+    Ok(vec![Shape { dtype, batch, queries, keys, heads, kv_heads, head_dim, options }.checked()?])
 }
 
 fn measure(device: &Device, shape: Shape, data: &Data, backward: bool) -> Result<Measured> {
@@ -159,9 +149,9 @@ fn measure(device: &Device, shape: Shape, data: &Data, backward: bool) -> Result
         sample.check(&checked.results())?;
         drop(checked);
         let mut timed = pass(whole.view())?;
-        (timing::device_time(device, &mut timed)?, timed.report().clone())
+        (timing::device_time(device, || timed.run())?, timed.report().clone())
     } else {
-        (timing::device_time(device, &mut forward)?, forward.report().clone())
+        (timing::device_time(device, || forward.run())?, forward.report().clone())
     };
     let rate = |work: f64| work / time.as_secs_f64();
     let (flops, bytes_per_second) = (rate(shape.flops(backward)), rate(shape.bytes(backward)));
@@ -175,20 +165,12 @@ impl Measured {
     }
 
     fn json(&self, ceilings: &Ceilings) -> Value {
-        let Shape { batch, queries, keys, heads, kv_heads, head_dim, options, .. } = self.shape;
-        json!({
-            "batch": batch,
-            "queries": queries,
-            "keys": keys,
-            "heads": heads,
-            "kv_heads": kv_heads,
-            "head_dim": head_dim,
-            "causal": options.causal,
+        self.shape.json(json!({
             "kernel": self.kernel,
             "seconds": self.time.as_secs_f64(),
             "flops_per_s": self.flops,
             "bytes_per_s": self.bytes_per_second,
             "share_of_ceiling": self.share(ceilings),
-        })
+        }))
     }
 }

@@ -2,6 +2,8 @@
 
 mod attention;
 mod data;
+mod decode;
+mod pool;
 mod shape;
 mod timing;
 mod verify;
@@ -12,10 +14,13 @@ use crate::common::{Printer, Result, Verdict};
 pub enum Command {
     /// Time attention on one shape, or on a grid of them
     Attention(attention::Args),
+    /// Time one step of decoding over a KV cache, beside the memory's bandwidth
+    Decode(decode::Args),
 }
 
 pub fn run(command: &Command, printer: Printer) -> Result<Verdict> {
     match command {
         Command::Attention(args) => attention::run(args, printer),
+        Command::Decode(args) => decode::run(args, printer),
     }
 }

@@ -1,9 +1,26 @@
 //! The shapes that are timed, and the work in each.
 
 use std::fmt;
+use std::num::NonZeroUsize;
 
 use onchip::DType;
 use onchip_check::Options;
+use serde_json::{Value, json};
+
+use crate::common::{Error, Result};
+
+/// The type that `--dtype` names, or the device's usual one.
+pub fn dtype(flag: Option<DType>, on_cpu: bool) -> Result<DType> {
+    match flag.unwrap_or(if on_cpu { DType::F32 } else { DType::BF16 }) {
+        dtype @ (DType::F32 | DType::F16 | DType::BF16) => Ok(dtype),
+        dtype => Err(Error::input(format!("--dtype {dtype}: attention takes f32, f16 or bf16"))),
+    }
+}
+
+/// The size that a flag gives, or a default.
+pub fn or(size: Option<NonZeroUsize>, default: usize) -> usize {
+    size.map_or(default, NonZeroUsize::get)
+}
 
 /// A fixed list of shapes.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq)]
@@ -76,6 +93,34 @@ impl Grid {
 }
 
 impl Shape {
+    pub fn checked(self) -> Result<Self> {
+        let Self { heads, kv_heads, .. } = self;
+        match heads.is_multiple_of(kv_heads) {
+            true => Ok(self),
+            false => Err(Error::input(format!(
+                "--heads {heads} is no multiple of --kv-heads {kv_heads}; make it one"
+            ))),
+        }
+    }
+
+    /// The sizes, followed by the entries of `figures`.
+    pub fn json(&self, figures: Value) -> Value {
+        let Self { batch, queries, keys, heads, kv_heads, head_dim, options, .. } = *self;
+        let mut json = json!({
+            "batch": batch,
+            "queries": queries,
+            "keys": keys,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "causal": options.causal,
+        });
+        for (key, value) in figures.as_object().into_iter().flatten() {
+            json[key] = value.clone();
+        }
+        json
+    }
+
     /// Of q, and of the output.
     pub fn q(&self) -> [usize; 4] {
         [self.batch, self.queries, self.heads, self.head_dim]

@@ -6,11 +6,15 @@ use onchip::{Attention, Buffer, DType, Device, Result};
 
 use crate::common::passes::{Forward, Pass};
 
+pub const MOST_RUNS: usize = 50;
+
 /// The median of 5 to 50 runs: as many as fit in a third of a second.
-pub fn device_time(device: &Device, pass: &mut impl Pass) -> Result<Duration> {
+pub fn device_time(device: &Device, mut run: impl FnMut() -> Result<()>) -> Result<Duration> {
     let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 5 || (times.len() < 50 && start.elapsed() < Duration::from_millis(333)) {
-        times.push(device.time(|| pass.run())?);
+    while times.len() < 5
+        || (times.len() < MOST_RUNS && start.elapsed() < Duration::from_millis(333))
+    {
+        times.push(device.time(&mut run)?);
     }
     Ok(median(times))
 }
@@ -28,6 +32,11 @@ pub fn host_time(device: &Device, dtype: DType) -> Result<Duration> {
         Ok(start.elapsed() / CALLS)
     };
     (0..25).map(batch).collect::<Result<_>>().map(median)
+}
+
+pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {

@@ -27,12 +27,31 @@ pub struct Sample {
 
 impl Sample {
     pub fn new(shape: Shape, data: &Data, backward: bool) -> Self {
-        let mut heads = vec![(0, 0), (shape.batch - 1, shape.kv_heads - 1)];
-        heads.dedup();
+        let heads = sampled_heads(&shape);
         Self {
             shape,
             parts: heads.into_iter().map(|head| Part::new(&shape, data, head, backward)).collect(),
         }
+    }
+
+    /// The same sample over a paged or quantised cache. `describe` gives a problem the keys of one KV head.
+    pub fn over_cache(
+        shape: Shape,
+        data: &Data,
+        describe: impl Fn(&mut Problem, (usize, usize)) -> Result<()>,
+    ) -> Result<Self> {
+        let part = |head| {
+            let [q_rows, lse_rows] = query_rows(&shape, head);
+            let q = gather(&shape, &data.q, &q_rows, shape.heads / shape.kv_heads);
+            let mut problem = Problem::new(q.clone(), q.clone(), q);
+            describe(&mut problem, head)?;
+            problem.mask = Some(mask(&shape));
+            Ok(Part { q_rows, kv_rows: Vec::new(), lse_rows, expected: Expected::of(&problem) })
+        };
+        Ok(Self {
+            shape,
+            parts: sampled_heads(&shape).into_iter().map(part).collect::<Result<_>>()?,
+        })
     }
 
     /// A gradient of the output that is zero outside the sample.
@@ -78,30 +97,55 @@ impl Sample {
 
 impl Part {
     fn new(shape: &Shape, data: &Data, (batch, kv_head): (usize, usize), backward: bool) -> Self {
-        let Shape { dtype, queries, keys, heads, kv_heads, head_dim, options, .. } = *shape;
-        let (count, group) = (queries.min(SAMPLED_QUERIES), heads / kv_heads);
-        let query = |index: usize| index * (queries - 1) / (count - 1).max(1);
-        let head = |member: usize| kv_head * group + member;
-        let rows = |row: &dyn Fn(usize) -> usize| (0..count * group).map(row).collect::<Vec<_>>();
-        let q_rows = rows(&|i| (batch * queries + query(i / group)) * heads + head(i % group));
-        let lse_rows = rows(&|i| (batch * heads + head(i / count)) * queries + query(i % count));
+        let Shape { keys, heads, kv_heads, options, .. } = *shape;
+        let ([q_rows, lse_rows], group) = (query_rows(shape, (batch, kv_head)), heads / kv_heads);
         let kv_rows: Vec<_> =
             (0..keys).map(|key| (batch * keys + key) * kv_heads + kv_head).collect();
-
-        let gather = |noise: &Noise, rows: &[usize], heads: usize| {
-            let value = |at| noise.at(rows[at / head_dim] * head_dim + at % head_dim);
-            Tensor::from_fn(dtype, &[1, rows.len() / heads, heads, head_dim], value)
-        };
-        let [k, v] = [&data.k, &data.v].map(|noise| gather(noise, &kv_rows, 1));
-        let mut problem = Problem::new(gather(&data.q, &q_rows, group), k, v);
-        problem.d_out = backward.then(|| gather(&data.d_out, &q_rows, group));
+        let [k, v] = [&data.k, &data.v].map(|noise| gather(shape, noise, &kv_rows, 1));
+        let mut problem = Problem::new(gather(shape, &data.q, &q_rows, group), k, v);
+        problem.d_out = backward.then(|| gather(shape, &data.d_out, &q_rows, group));
         (problem.options.scale, problem.options.softcap) = (options.scale, options.softcap);
-        let visible = |at: usize| {
-            options.visible_keys(query(at / keys), queries, keys).contains(&(at % keys))
-        };
-        problem.mask = Some(Tensor::from_fn(DType::Bool, &[count, keys], |at| visible(at).into()));
+        problem.mask = Some(mask(shape));
         Self { q_rows, kv_rows, lse_rows, expected: Expected::of(&problem) }
     }
+}
+
+/// Each is a batch entry and a KV head.
+fn sampled_heads(shape: &Shape) -> Vec<(usize, usize)> {
+    let mut heads = vec![(0, 0), (shape.batch - 1, shape.kv_heads - 1)];
+    heads.dedup();
+    heads
+}
+
+fn sampled_queries(shape: &Shape) -> Vec<usize> {
+    let count = shape.queries.min(SAMPLED_QUERIES);
+    (0..count).map(|index| index * (shape.queries - 1) / (count - 1).max(1)).collect()
+}
+
+/// The sampled rows of `q`, and of `lse`, that read one KV head.
+fn query_rows(shape: &Shape, (batch, kv_head): (usize, usize)) -> [Vec<usize>; 2] {
+    let Shape { queries, heads, kv_heads, .. } = *shape;
+    let (sampled, group) = (sampled_queries(shape), heads / kv_heads);
+    let (count, head) = (sampled.len(), |member: usize| kv_head * group + member);
+    let rows = |row: &dyn Fn(usize) -> usize| (0..count * group).map(row).collect();
+    [
+        rows(&|i| (batch * queries + sampled[i / group]) * heads + head(i % group)),
+        rows(&|i| (batch * heads + head(i / count)) * queries + sampled[i % count]),
+    ]
+}
+
+fn gather(shape: &Shape, noise: &Noise, rows: &[usize], heads: usize) -> Tensor {
+    let size = shape.head_dim;
+    let value = |at| noise.at(rows[at / size] * size + at % size);
+    Tensor::from_fn(shape.dtype, &[1, rows.len() / heads, heads, size], value)
+}
+
+/// The keys that each sampled query sees.
+fn mask(shape: &Shape) -> Tensor {
+    let (Shape { queries, keys, options, .. }, sampled) = (*shape, sampled_queries(shape));
+    let visible =
+        |at: usize| options.visible_keys(sampled[at / keys], queries, keys).contains(&(at % keys));
+    Tensor::from_fn(DType::Bool, &[sampled.len(), keys], |at| visible(at).into())
 }
 
 #[cfg(test)]

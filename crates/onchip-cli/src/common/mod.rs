@@ -3,6 +3,7 @@
 pub mod device;
 mod error;
 pub mod file;
+pub mod kv;
 pub mod passes;
 mod print;
 pub mod scores;

@@ -27,7 +27,7 @@ pub struct Forward<'a> {
 }
 
 impl<'a> Forward<'a> {
-    /// `dtype` is that of q.
+    /// `dtype` is that of the output.
     pub fn new(device: &'a Device, call: Attention<'a>, dtype: DType) -> Result<Self> {
         let (out, lse) = call.output_shapes(device)?;
         let mut out = Buffer::zeros(device, dtype, &out)?;

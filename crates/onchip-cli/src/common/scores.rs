@@ -24,6 +24,9 @@ pub struct ScoreArgs {
     /// Make the backward pass give the same bits every time
     #[arg(long)]
     deterministic: bool,
+    /// Give each token the same bits whatever shares its batch
+    #[arg(long)]
+    batch_invariant: bool,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug)]
@@ -44,6 +47,7 @@ impl ScoreArgs {
         options.scale = self.scale;
         options.softcap = self.softcap;
         options.deterministic = self.deterministic;
+        options.batch_invariant = self.batch_invariant;
         options
     }
 }

@@ -72,14 +72,15 @@ fn offsets_that_are_wrong() {
         refuses_tensors(&[], &[queries, keys.clone()], word);
     }
     refuses_tensors(&[], &[keys], "no cu_seqlens_q");
+    refuses_tensors(&[], &[i64s("cu_seqlens_q", &[0, 9])], "no cu_seqlens_k");
+    let nested = ["cu_seqlens_q", "cu_seqlens_k"].map(|name| raw(name, "U8", &[1, 2], vec![0, 9]));
+    refuses_tensors(&[], &nested, "has shape [1, 2]");
 }
 
 #[test]
 fn what_is_not_built_is_refused_and_not_ignored() {
-    refuses_tensors(&[1], &[i64s("page_table", &[0])], "page_table");
-    refuses_tensors(&[1], &[i64s("kv_lengths", &[3])], "kv_lengths");
     let folder = Folder::with(&qkv(F32, &[1]));
-    for flags in ["--kv-format int8", "--compute int8", "--memory-budget 64KiB", "--device wgpu"] {
+    for flags in ["--compute int8", "--memory-budget 64KiB", "--device wgpu"] {
         refuses(&folder, flags, &[flags.split(' ').next().unwrap()]);
     }
 }

@@ -5,4 +5,5 @@ mod bad_input;
 mod commands;
 mod kernels;
 mod plan;
+mod serving;
 mod support;
