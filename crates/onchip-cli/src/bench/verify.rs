@@ -5,6 +5,7 @@
 
 use onchip::{Buffer, DType, Device};
 use onchip_check::{Expected, Problem, Tensor};
+use rayon::prelude::*;
 
 use super::data::{Data, Noise};
 use super::shape::Shape;
@@ -40,18 +41,26 @@ impl Sample {
         data: &Data,
         describe: impl Fn(&mut Problem, (usize, usize)) -> Result<()>,
     ) -> Result<Self> {
-        let part = |head| {
-            let [q_rows, lse_rows] = query_rows(&shape, head);
-            let q = gather(&shape, &data.q, &q_rows, shape.heads / shape.kv_heads);
+        let Shape { queries, heads, kv_heads, .. } = shape;
+        let sampled = |head| {
+            // A group's heads become queries of one head, so the reference goes through the keys once.
+            let [q_rows, _] = query_rows(&shape, head);
+            let q = gather(&shape, &data.q, &q_rows, 1);
             let mut problem = Problem::new(q.clone(), q.clone(), q);
             describe(&mut problem, head)?;
-            problem.mask = Some(mask(&shape));
-            Ok(Part { q_rows, kv_rows: Vec::new(), lse_rows, expected: Expected::of(&problem) })
+            problem.mask = Some(mask(&shape, heads / kv_heads));
+            Ok((q_rows, problem))
         };
-        Ok(Self {
-            shape,
-            parts: sampled_heads(&shape).into_iter().map(part).collect::<Result<_>>()?,
-        })
+        let solved = |(q_rows, problem): (Vec<usize>, Problem)| {
+            let lse_row = |row: &usize| {
+                (row / heads / queries * heads + row % heads) * queries + row / heads % queries
+            };
+            let lse_rows = q_rows.iter().map(lse_row).collect();
+            Part { q_rows, kv_rows: Vec::new(), lse_rows, expected: Expected::of(&problem) }
+        };
+        let problems =
+            sampled_heads(&shape).into_iter().map(sampled).collect::<Result<Vec<_>>>()?;
+        Ok(Self { shape, parts: problems.into_par_iter().map(solved).collect() })
     }
 
     /// A gradient of the output that is zero outside the sample.
@@ -105,7 +114,7 @@ impl Part {
         let mut problem = Problem::new(gather(shape, &data.q, &q_rows, group), k, v);
         problem.d_out = backward.then(|| gather(shape, &data.d_out, &q_rows, group));
         (problem.options.scale, problem.options.softcap) = (options.scale, options.softcap);
-        problem.mask = Some(mask(shape));
+        problem.mask = Some(mask(shape, 1));
         Self { q_rows, kv_rows, lse_rows, expected: Expected::of(&problem) }
     }
 }
@@ -140,12 +149,13 @@ fn gather(shape: &Shape, noise: &Noise, rows: &[usize], heads: usize) -> Tensor 
     Tensor::from_fn(shape.dtype, &[1, rows.len() / heads, heads, size], value)
 }
 
-/// The keys that each sampled query sees.
-fn mask(shape: &Shape) -> Tensor {
+/// The keys that each sampled query sees, with each row repeated `copies` times.
+fn mask(shape: &Shape, copies: usize) -> Tensor {
     let (Shape { queries, keys, options, .. }, sampled) = (*shape, sampled_queries(shape));
-    let visible =
-        |at: usize| options.visible_keys(sampled[at / keys], queries, keys).contains(&(at % keys));
-    Tensor::from_fn(DType::Bool, &[sampled.len(), keys], |at| visible(at).into())
+    let visible = |at: usize| {
+        options.visible_keys(sampled[at / keys / copies], queries, keys).contains(&(at % keys))
+    };
+    Tensor::from_fn(DType::Bool, &[sampled.len() * copies, keys], |at| visible(at).into())
 }
 
 #[cfg(test)]
