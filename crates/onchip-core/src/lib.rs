@@ -29,7 +29,7 @@ mod attention;
 mod band;
 mod cache;
 mod ceiling;
-mod dots;
+
 mod dropout;
 mod kernels;
 mod lookahead;
@@ -37,6 +37,7 @@ mod math;
 mod product;
 mod rope;
 mod simd;
+mod stream;
 mod tensor;
 mod tile;
 

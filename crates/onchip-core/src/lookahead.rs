@@ -9,7 +9,7 @@ const CACHE_LINE: usize = 64;
 /// Main memory is fastest when it is read upwards in several places at once.
 pub(crate) const STREAMS: usize = 4;
 /// The bytes that one step asks for.
-pub(crate) const STEP_BYTES: usize = STREAMS * CACHE_LINE;
+const STEP_BYTES: usize = STREAMS * CACHE_LINE;
 
 /// Evenly spaced rows of bytes. They are never read, so their addresses need not be valid.
 #[derive(Clone, Copy)]
@@ -23,8 +23,8 @@ pub(crate) struct Run {
     /// The bytes from the end of one row's lines to the next row.
     gap: isize,
     steps_left: usize,
-    /// Calls of `step` that do nothing after each that does something, and those still to come.
-    pause: (u8, u8),
+    /// Bytes that have been read and not yet matched by a step.
+    owed: usize,
 }
 
 impl Run {
@@ -35,7 +35,7 @@ impl Run {
         lines_in_row: 0,
         gap: 0,
         steps_left: 0,
-        pause: (0, 0),
+        owed: 0,
     };
 
     /// From each of `firsts`, `rows` rows of `bytes` bytes that start `pitch` bytes apart.
@@ -54,50 +54,46 @@ impl Run {
             lines_in_row: lines,
             gap: pitch.wrapping_sub((lines * CACHE_LINE) as isize),
             steps_left: rows * lines,
-            pause: (0, 0),
+            owed: 0,
         }
     }
 
-    /// For a reader that steps by the f32s that it reads, where each was made from this many bits.
-    pub fn widened_from(self, bits: usize) -> Self {
-        Self { pause: ((32 / bits - 1) as u8, 0), ..self }
+    /// Asks for as much as the caller is about to read.
+    #[inline(always)]
+    pub fn keep_pace<S: Simd>(&mut self, s: S, bytes: usize) {
+        let owed = self.owed + bytes;
+        self.owed = owed % STEP_BYTES;
+        self.steps(s, owed / STEP_BYTES);
     }
 
     /// Asks for all that is left.
     pub fn finish<S: Simd>(mut self, s: S) {
-        while self.steps_left > 0 {
-            self.step(s);
-        }
+        self.steps(s, self.steps_left);
     }
 
-    /// Asks for the next line of each stream, if any is left.
+    /// Asks for the next `count` lines of each stream, as far as there are any.
     #[inline(always)]
-    pub fn step<S: Simd>(&mut self, s: S) {
-        if self.steps_left == 0 {
-            return;
+    fn steps<S: Simd>(&mut self, s: S, count: usize) {
+        let (count, mut line, mut left_in_row) =
+            (count.min(self.steps_left), self.line, self.lines_left_in_row);
+        for _ in 0..count {
+            s.prefetch(line);
+            for &apart in &self.apart[1..] {
+                s.prefetch(line.wrapping_offset(apart));
+            }
+            (line, left_in_row) = (line.wrapping_add(CACHE_LINE), left_in_row - 1);
+            if left_in_row == 0 {
+                (line, left_in_row) = (line.wrapping_offset(self.gap), self.lines_in_row);
+            }
         }
-        if self.pause.1 > 0 {
-            self.pause.1 -= 1;
-            return;
-        }
-        self.pause.1 = self.pause.0;
-        s.prefetch(self.line);
-        for &apart in &self.apart[1..] {
-            s.prefetch(self.line.wrapping_offset(apart));
-        }
-        self.line = self.line.wrapping_add(CACHE_LINE);
-        self.steps_left -= 1;
-        self.lines_left_in_row -= 1;
-        if self.lines_left_in_row == 0 {
-            self.line = self.line.wrapping_offset(self.gap);
-            self.lines_left_in_row = self.lines_in_row;
-        }
+        (self.line, self.lines_left_in_row) = (line, left_in_row);
+        self.steps_left -= count;
     }
 }
 
 /// The keys and the values that will be needed next.
 ///
-/// A product that streams one of them steps through its run as it reads. Others [`advance`](Self::advance).
+/// A product that streams one of them keeps pace with its run. Others [`advance`](Self::advance).
 pub(crate) struct Lookahead {
     pub keys: Run,
     pub values: Run,
@@ -116,11 +112,7 @@ impl Lookahead {
     pub fn advance<S: Simd>(&mut self, s: S) {
         let next = if self.keys.steps_left > 0 { &mut self.keys } else { &mut self.values };
         if next.steps_left > 0 {
-            let mut run = *next;
-            for _ in 0..self.pace {
-                run.step(s);
-            }
-            *next = run;
+            next.steps(s, self.pace);
         }
     }
 }

@@ -4,9 +4,9 @@
 //! own before it meets the output, so long sums grow in two levels.
 #![allow(unsafe_code)]
 
-use crate::lookahead::{Lookahead, Run, STEP_BYTES};
+use crate::lookahead::Lookahead;
 use crate::simd::Simd;
-use crate::tensor::{Element, Rows, read_vector};
+use crate::tensor::Rows;
 use crate::tile::Tile;
 
 /// The sizes of a product. `columns` is rounded up to whole vectors.
@@ -40,7 +40,7 @@ pub(crate) fn multiply<S: Simd>(
     then: Then,
     ahead: &mut Lookahead,
 ) {
-    Product::<f32, PLAIN>::run(s, extent, factors, out, (then, None), ahead);
+    Product::<false>::run(s, extent, factors, out, (then, None), ahead);
 }
 
 /// Adds `transpose(a) * b` to `out`, whose rows are first multiplied by `scales` if there are any.
@@ -52,43 +52,26 @@ pub(crate) fn add_transposed<S: Simd>(
     scales: Option<&[f32]>,
     ahead: &mut Lookahead,
 ) {
-    Product::<f32, TRANSPOSED>::run(s, extent, factors, out, (Then::Add, scales), ahead);
+    Product::<true>::run(s, extent, factors, out, (Then::Add, scales), ahead);
 }
-
-/// [`add_transposed`] for few rows, and a `b` that comes from main memory: the lookahead's values.
-pub(crate) fn add_streamed<S: Simd, E: Element>(
-    s: S,
-    extent: Extent,
-    factors: (Rows<'_, f32>, Rows<'_, E>),
-    out: &mut Tile<'_>,
-    scales: Option<&[f32]>,
-    ahead: &mut Lookahead,
-) {
-    Product::<E, STREAMED>::run(s, extent, factors, out, (Then::Add, scales), ahead);
-}
-
-// The kinds of product. They are tested in `const` blocks, so that no unused block is ever compiled.
-const PLAIN: u8 = 0;
-const TRANSPOSED: u8 = 1;
-const STREAMED: u8 = 2;
 
 /// A product whose bounds have been checked. Each matrix is its first element and its pitch.
 #[derive(Clone, Copy)]
-struct Product<'a, E, const KIND: u8> {
+struct Product<'a, const TRANSPOSED: bool> {
     extent: Extent,
     a: (*const f32, isize),
-    b: (*const E, isize),
+    b: (*const f32, isize),
     out: (*mut f32, usize),
     then: Then,
     scales: Option<&'a [f32]>,
 }
 
-impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
+impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
     #[inline(never)]
     fn run<S: Simd>(
         s: S,
         extent: Extent,
-        (a, b): (Rows<'_, f32>, Rows<'_, E>),
+        (a, b): (Rows<'_, f32>, Rows<'_, f32>),
         out: &mut Tile<'_>,
         (then, scales): (Then, Option<&'a [f32]>),
         ahead: &mut Lookahead,
@@ -98,7 +81,7 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
         assert!(columns <= out.pitch && rows * out.pitch <= out.data.len());
         let product = Self {
             extent,
-            a: if KIND == PLAIN { a.checked(rows, depth) } else { a.checked(depth, rows) },
+            a: if !TRANSPOSED { a.checked(rows, depth) } else { a.checked(depth, rows) },
             b: b.checked(depth, columns),
             out: (out.data.as_mut_ptr(), out.pitch),
             then,
@@ -107,11 +90,9 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
         let mut column = 0;
         while column < columns {
             let vectors = (columns - column) / S::LANES;
-            // Two rows leave registers for a wider panel, and it takes one to keep the multipliers busy.
-            let widest = vectors >= 4 && (S::PANEL == 4 || rows <= 2);
             // SAFETY: each panel is no wider than what is left of the columns checked above.
             column += unsafe {
-                if const { S::PANEL == 4 || KIND == STREAMED } && widest {
+                if const { S::PANEL == 4 } && vectors >= 4 {
                     product.panel::<S, 4>(s, column, ahead)
                 } else if vectors >= 2 {
                     product.panel::<S, 2>(s, column, ahead)
@@ -138,29 +119,21 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
             || {
                 let (this, mut row) = (*self, 0);
                 while row < this.extent.rows {
-                    // Only the first block streams; the others find the same values in the cache.
-                    let streams = KIND == STREAMED && row == 0;
-                    let mut run = if streams { ahead.values } else { Run::EMPTY };
-                    if const { KIND != STREAMED } {
-                        ahead.advance(s);
-                    }
+                    ahead.advance(s);
                     let (left, corner) = (this.extent.rows - row, (row, column));
                     // SAFETY: each block is no taller than what is left of the rows.
                     row += unsafe {
                         // Two blocks of 4 keep the multipliers busy, where one of 2 would not.
-                        if const { KIND != STREAMED } && left >= 6 && left != 8 {
-                            this.block::<S, 6, N>(s, corner, &mut run)
-                        } else if const { N <= S::PANEL } && left >= 4 {
-                            this.block::<S, 4, N>(s, corner, &mut run)
+                        if left >= 6 && left != 8 {
+                            this.block::<S, 6, N>(s, corner)
+                        } else if left >= 4 {
+                            this.block::<S, 4, N>(s, corner)
                         } else if left >= 2 {
-                            this.block::<S, 2, N>(s, corner, &mut run)
+                            this.block::<S, 2, N>(s, corner)
                         } else {
-                            this.block::<S, 1, N>(s, corner, &mut run)
+                            this.block::<S, 1, N>(s, corner)
                         }
                     };
-                    if streams {
-                        ahead.values = run;
-                    }
                 }
             },
         );
@@ -177,9 +150,8 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
         &self,
         s: S,
         (row, column): (usize, usize),
-        ahead: &mut Run,
     ) -> usize {
-        let (row_step, depth_step) = if KIND == PLAIN { (self.a.1, 1) } else { (1, self.a.1) };
+        let (row_step, depth_step) = if !TRANSPOSED { (self.a.1, 1) } else { (1, self.a.1) };
         let mut a = self.a.0.wrapping_offset(row as isize * row_step);
         let mut b = self.b.0.wrapping_add(column);
         let (mut sums, mut depth) = ([[s.zero(); N]; M], self.extent.depth);
@@ -189,7 +161,7 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
                 () => {
                     let mut right = [s.zero(); N];
                     for n in 0..N {
-                        right[n] = read_vector(s, b.wrapping_add(n * S::LANES));
+                        right[n] = s.read_f32(b.wrapping_add(n * S::LANES));
                     }
                     for m in 0..M {
                         let left = s.splat(a.wrapping_offset(m as isize * row_step).read());
@@ -201,7 +173,7 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
                 };
             }
             // Unrolling spreads the cost of keeping a pointer to each row, in the block that runs most.
-            if const { KIND == PLAIN && M == 6 && N == S::PANEL } {
+            if const { !TRANSPOSED && M == 6 && N == S::PANEL } {
                 for _ in 0..depth / 4 {
                     step!();
                     step!();
@@ -210,11 +182,7 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
                 }
                 depth %= 4;
             }
-            for step in 0..depth {
-                let bytes_read = step * N * S::LANES * size_of::<E>();
-                if const { KIND == STREAMED } && bytes_read.is_multiple_of(STEP_BYTES) {
-                    ahead.step(s);
-                }
+            for _ in 0..depth {
                 step!();
             }
 
@@ -232,7 +200,7 @@ impl<'a, E: Element, const KIND: u8> Product<'a, E, KIND> {
                     }
                 };
             }
-            if const { KIND != PLAIN } {
+            if const { TRANSPOSED } {
                 let scales = self.scales.map_or(&[1.0; 6][..M], |scales| &scales[row..row + M]);
                 finish!(|m, sum, at| s.mul_add(s.read_f32(at), s.splat(scales[m]), sum));
             } else if let Then::Store(scale) = self.then {

@@ -85,7 +85,7 @@ elements!(f32 => F32, f16 => F16, bf16 => BF16, bool => Mask);
 /// # Safety
 /// `LANES` elements at `from` must be readable.
 #[inline(always)]
-pub(crate) unsafe fn read_vector<S: Simd, E: Element>(s: S, from: *const E) -> S::Vector {
+unsafe fn read_vector<S: Simd, E: Element>(s: S, from: *const E) -> S::Vector {
     // SAFETY: the format is that of `E`, and the caller vouches for the memory.
     unsafe {
         match E::FORMAT {
@@ -255,19 +255,6 @@ impl<'a> Tensor<'a> {
         match self.has_dense_rows() || columns == 1 {
             true => Run::new(firsts, self.steps[0], tokens, columns * self.format.size()),
             false => Run::EMPTY,
-        }
-    }
-
-    /// The rows `tokens` of one head where they lie. They must be dense, and of `E`.
-    #[inline(always)]
-    pub(crate) fn rows<E: Element>(&self, tokens: Range<usize>, head: usize) -> Rows<'a, E> {
-        assert!(self.format == E::FORMAT && self.has_dense_rows() && tokens.end <= self.shape[0]);
-        Rows {
-            first: self.address((tokens.start, head), 0..self.shape[2]).cast_const().cast(),
-            pitch: self.steps[0] / size_of::<E>() as isize,
-            count: tokens.len(),
-            columns: self.shape[2],
-            borrow: PhantomData,
         }
     }
 }

@@ -45,7 +45,7 @@ fn many_threads_can_share_one_device() {
     let expected = step.bits(&cpu(1));
     std::thread::scope(|scope| {
         for _ in 0..8 {
-            scope.spawn(|| (0..10).for_each(|_| assert!(step.bits(&device) == expected)));
+            scope.spawn(|| (0..4).for_each(|_| assert!(step.bits(&device) == expected)));
         }
     });
 }

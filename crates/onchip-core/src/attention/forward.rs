@@ -1,6 +1,6 @@
 //! The forward pass: an online softmax over tiles of keys.
 
-use super::keys::{KeyTile, Visit, with_rows};
+use super::keys::{KeyTile, Visit};
 use super::rows::Span;
 use super::scores::Scorer;
 use super::sequence::pieces;
@@ -8,14 +8,11 @@ use super::{Block, Sequence, Tiling};
 use crate::cache::codec;
 use crate::lookahead::{Lookahead, Run};
 use crate::math::exp;
-use crate::product::{self, Extent, add_streamed, add_transposed};
+use crate::product::{self, Extent, add_transposed};
 use crate::simd::{MAX_LANES, Simd};
+use crate::stream::STREAMED_KEYS;
 use crate::tile::{Arena, Tile};
 use crate::{Kv, TensorMut};
-
-/// The keys in a tile when a head's rows fit in one vector, so that reading is most of the work. So few
-/// stay cached from their prefetch to their use, even if their stride sends them all to the same sets.
-const STREAMED_KEYS: usize = 32;
 
 /// Where a sequence's results go.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +68,7 @@ impl<'a> Workspace<'a> {
             self.scorer.load(s, sequence, rows);
             queries = rows.queries();
         }
+        // With so few rows, reading is most of the work.
         let is_short = sequence.rows() <= MAX_LANES && !sequence.batch_invariant;
         let tile_keys = if is_short { tiling.keys.min(STREAMED_KEYS) } else { tiling.keys };
         let rows = block.rows.len();
@@ -86,11 +84,7 @@ impl<'a> Workspace<'a> {
             let next = tile.end..seen.end.min(tile.end + tile_keys);
             for (kv_head, rows) in heads.clone() {
                 if !side_by_side || kv_head == block.kv_heads.start {
-                    let run = |kv: &Kv<'_>| {
-                        let run = kv.run(s, next.clone(), kv_head..kv_head + fetched);
-                        let streams_a_copy = sequence.has_few_rows() && !kv.reads_in_place::<S>();
-                        if streams_a_copy { run.widened_from(kv.format().bits()) } else { run }
-                    };
+                    let run = |kv: &Kv<'_>| kv.run(s, next.clone(), kv_head..kv_head + fetched);
                     let values = if next.is_empty() { out } else { run(&sequence.v) };
                     self.scorer.ahead =
                         Lookahead::new(run(&sequence.k), values, products * fetched);
@@ -109,20 +103,18 @@ impl<'a> Workspace<'a> {
         self.state.weigh(s, strip, visit.keys.len(), &mut self.scores);
         self.scorer.drop_out(s, sequence, strip, &visit.keys, &mut self.scores);
 
-        let extent =
-            Extent { rows: strip.len, columns: sequence.value_dim(), depth: visit.keys.len() };
-        let (weights, decays) = (self.scores.rows_from(0), Some(&*self.state.decays));
+        let (weights, decays) = (&self.scores, &mut self.state.decays[..strip.len]);
         let (out, ahead) = (&mut self.state.values.below(strip.offset), &mut self.scorer.ahead);
         if sequence.has_few_rows() {
-            self.v.in_place(s, &sequence.v, visit, |source, places| {
-                let (extent, weights) =
-                    (Extent { depth: places.len(), ..extent }, self.scores.rows_from(places.start));
-                let decays = decays.filter(|_| places.start == 0);
-                with_rows!(source, |v| add_streamed(s, extent, (weights, v), out, decays, ahead));
+            self.v.streamed(s, &sequence.v, visit, |v, skipped| {
+                v.add_weighted(s, weights.rows_from(skipped), decays, out, &mut ahead.values);
+                decays.fill(1.0);
             });
         } else {
+            let extent =
+                Extent { rows: strip.len, columns: sequence.value_dim(), depth: visit.keys.len() };
             let v = self.v.copied(s, &sequence.v, visit);
-            add_transposed(s, extent, (weights, v), out, decays, ahead);
+            add_transposed(s, extent, (weights.rows_from(0), v), out, Some(decays), ahead);
         }
     }
 }

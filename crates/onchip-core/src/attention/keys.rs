@@ -1,33 +1,15 @@
 //! Where the products find keys and values: in a tile of f32, or in the caller's memory.
+#![allow(unsafe_code)]
 
 use core::ops::Range;
 
-use half::{bf16, f16};
-
 use super::Tiling;
+use crate::Kv;
+use crate::cache::Places;
 use crate::simd::Simd;
+use crate::stream::{STREAMED_KEYS, Stream};
 use crate::tensor::Rows;
 use crate::tile::{Arena, Tile};
-use crate::{Format, Kv};
-
-/// Rows of any float type.
-pub(super) enum Source<'a> {
-    F32(Rows<'a, f32>),
-    F16(Rows<'a, f16>),
-    BF16(Rows<'a, bf16>),
-}
-
-/// Evaluates an expression that is generic in the rows' type.
-macro_rules! with_rows {
-    ($source:expr, |$rows:ident| $body:expr) => {
-        match $source {
-            $crate::attention::keys::Source::F32($rows) => $body,
-            $crate::attention::keys::Source::F16($rows) => $body,
-            $crate::attention::keys::Source::BF16($rows) => $body,
-        }
-    };
-}
-pub(super) use with_rows;
 
 /// The rows of K or V that a strip is about to meet.
 #[derive(Clone)]
@@ -44,17 +26,19 @@ pub(super) struct KeyTile<'a> {
     tile: Tile<'a>,
     /// The head and the tokens that it holds.
     held: (usize, Range<usize>),
+    places: Places,
 }
 
 impl<'a> KeyTile<'a> {
     #[inline]
     pub fn new(tiling: &Tiling, columns: usize, arena: &mut Arena<'a>) -> Self {
-        Self { tile: arena.tile(tiling.keys, columns), held: (0, 0..0) }
+        Self { tile: arena.tile(tiling.keys, columns), held: (0, 0..0), places: Places::NONE }
     }
 
     /// Forgets what it holds, before it is given another tensor.
     pub fn clear(&mut self) {
         self.held = (0, 0..0);
+        self.places.clear(0);
     }
 
     pub fn copied<S: Simd>(&mut self, s: S, kv: &Kv<'_>, visit: &Visit) -> Rows<'_, f32> {
@@ -68,26 +52,30 @@ impl<'a> KeyTile<'a> {
 
     /// For rows that are read only once or twice: a copy is made only if their layout calls for one.
     ///
-    /// `work` gets them a page at a time, with their places among the visit's keys.
+    /// `work` gets them a few at a time, with the number that came before.
     #[inline(always)]
-    pub fn in_place<S: Simd>(
+    pub fn streamed<S: Simd>(
         &mut self,
         s: S,
         kv: &Kv<'_>,
         visit: &Visit,
-        mut work: impl FnMut(Source<'_>, Range<usize>),
+        mut work: impl FnMut(Stream<'_>, usize),
     ) {
-        if !kv.reads_in_place::<S>() {
-            return work(Source::F32(self.copied(s, kv, visit)), 0..visit.keys.len());
-        }
-        for stretch in kv.stretches(visit.keys.clone()) {
-            let places = stretch.skipped..stretch.skipped + stretch.slots.len();
-            let source = match kv.format() {
-                Format::F16 => Source::F16(stretch.codes.rows(stretch.slots, visit.kv_head)),
-                Format::BF16 => Source::BF16(stretch.codes.rows(stretch.slots, visit.kv_head)),
-                _ => Source::F32(stretch.codes.rows(stretch.slots, visit.kv_head)),
-            };
-            work(source, places);
+        for start in visit.keys.clone().step_by(STREAMED_KEYS) {
+            let (keys, skipped) =
+                (start..visit.keys.end.min(start + STREAMED_KEYS), start - visit.keys.start);
+            // SAFETY: a tile serves one tensor between one `clear` and the next.
+            let stream = unsafe { kv.stream::<S>(keys.clone(), visit.kv_head, &mut self.places) };
+            if let Some(stream) = stream {
+                work(stream, skipped);
+            } else {
+                self.copied(s, kv, visit);
+                let (rows, width) = (
+                    self.tile.rows_from(start - visit.tile.start),
+                    kv.width().next_multiple_of(S::LANES),
+                );
+                work(Stream::of_rows(rows, width, self.places.clear(keys.len())), skipped);
+            }
         }
     }
 }

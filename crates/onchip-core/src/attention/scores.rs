@@ -2,14 +2,14 @@
 
 use core::ops::Range;
 
-use super::keys::{KeyTile, Visit, with_rows};
+use super::keys::{KeyTile, Visit};
 use super::rows::{Columns, Span};
 use super::sequence::FEW_ROWS;
 use super::terms::Terms;
 use super::{Sequence, Tiling};
 use crate::DropoutStream;
 use crate::cache::codec;
-use crate::dots::dot_rows;
+
 use crate::lookahead::Lookahead;
 use crate::math::tanh;
 use crate::product::{Extent, Then, multiply};
@@ -128,11 +128,8 @@ impl<'a> Scorer<'a> {
         let extent = Extent { rows: keys.len(), columns: strip.len, depth: sequence.head_dim() };
         if sequence.has_few_rows() {
             let q = self.few_q.rows_from(strip.offset / self.strip * FEW_ROWS);
-            self.k.in_place(s, &sequence.k, visit, |source, places| {
-                let (extent, scores) =
-                    (Extent { rows: places.len(), ..extent }, &mut scores.below(places.start));
-                let ahead = &mut self.ahead.keys;
-                with_rows!(source, |k| dot_rows(s, extent, (k, q), scale, scores, ahead));
+            self.k.streamed(s, &sequence.k, visit, |k, skipped| {
+                k.score(s, (q, strip.len), scale, &mut scores.below(skipped), &mut self.ahead.keys);
             });
         } else {
             let k = self.k.copied(s, &sequence.k, visit);
@@ -233,26 +230,43 @@ impl<'a> Scorer<'a> {
         keys: &Range<usize>,
         weights: &mut Tile<'_>,
     ) {
+        /// The weights that are decided in one flat loop. The compiler vectorises that, so the generator
+        /// keeps its one definition.
+        const FLAT: usize = 256;
         let Some((dropout, _)) = sequence.dropout else { return };
-        let (threshold, gain) = (dropout.threshold(), dropout.gain());
         s.enter(
             #[inline(always)]
             || {
+                // Captured, these would be loaded on a branch, which stops the vectoriser.
+                let (threshold, gain, start) = (dropout.threshold(), dropout.gain(), keys.start);
                 for lane in s.steps(strip.len) {
-                    let (mut words, mut salts) = ([0; MAX_LANES], [0; MAX_LANES]);
-                    let lanes = strip.offset + lane..strip.offset + lane + S::LANES;
-                    words[..S::LANES].copy_from_slice(&self.query_words[lanes.clone()]);
-                    salts[..S::LANES].copy_from_slice(&self.key_salts[lanes]);
-                    let mut weights = weights.column(s, lane, keys.len());
-                    for (row, key) in keys.clone().enumerate() {
-                        let mut factors = [0.0; MAX_LANES];
-                        // The compiler vectorises this, so the generator keeps its one definition.
-                        for lane in 0..S::LANES {
-                            let stream = DropoutStream::from_key_salt(salts[lane], threshold);
-                            let kept = stream.keeps(words[lane], stream.key_word(key as u32));
-                            factors[lane] = if kept { gain } else { 0.0 };
+                    let (mut words, mut salts) = ([0; FLAT], [0; FLAT]);
+                    let (lanes, at_once) =
+                        (strip.offset + lane..strip.offset + lane + S::LANES, FLAT / S::LANES);
+                    for at in s.steps(FLAT) {
+                        words[at..at + S::LANES].copy_from_slice(&self.query_words[lanes.clone()]);
+                        salts[at..at + S::LANES].copy_from_slice(&self.key_salts[lanes.clone()]);
+                    }
+                    let (mut weights, mut factors) =
+                        (weights.column(s, lane, keys.len()), [0.0; FLAT]);
+                    for first in (0..keys.len()).step_by(at_once) {
+                        let count = at_once.min(keys.len() - first);
+                        for index in 0..count * S::LANES {
+                            let key = ((start + first) as u32)
+                                .wrapping_add(index as u32 / S::LANES as u32);
+                            let stream = DropoutStream::from_key_salt(salts[index], threshold);
+                            factors[index] = if stream.keeps(words[index], stream.key_word(key)) {
+                                gain
+                            } else {
+                                0.0
+                            };
                         }
-                        weights.set(row, s.mul(weights.get(row), s.load(&factors, 0)));
+                        for row in 0..count {
+                            weights.set(
+                                first + row,
+                                s.mul(weights.get(first + row), s.load(&factors, row * S::LANES)),
+                            );
+                        }
                     }
                 }
             },

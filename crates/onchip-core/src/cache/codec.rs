@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::Format;
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 
 /// The elements that share a scale.
 pub(crate) const BLOCK: usize = 32;
@@ -51,53 +51,100 @@ pub(crate) fn e4m3_to_small_f16(code: u8) -> u16 {
     bits | bits.wrapping_add(0x80) & 0x4000
 }
 
-/// Writes `code * scale + offset` for one block. Only [`Format::U4`] has an offset.
+/// How a format's vectors are read.
+pub(crate) trait Codec {
+    const FORMAT: Format;
+
+    /// The elements of `row` from `at` on: `code * scale + offset`, given what [`read_fit`] read.
+    ///
+    /// # Safety
+    /// They must be readable, and `at` a multiple of the lanes.
+    unsafe fn read<S: Simd>(s: S, row: *const u8, at: usize, fit: [S::Vector; 2]) -> S::Vector;
+}
+
+macro_rules! codecs {
+    ($($format:ident: |$s:ident, $from:ident, $fit:pat_param| $value:expr;)*) => {$(
+        pub(crate) struct $format;
+
+        impl Codec for $format {
+            const FORMAT: Format = Format::$format;
+
+            #[inline(always)]
+            unsafe fn read<S: Simd>($s: S, row: *const u8, at: usize, $fit: [S::Vector; 2]) -> S::Vector {
+                let $from = row.wrapping_add(if const { Self::FORMAT.bits() == 4 } { at / 2 } else { at * Self::FORMAT.size() });
+                // SAFETY: the caller vouches for the elements.
+                unsafe { $value }
+            }
+        }
+    )*};
+}
+
+codecs! {
+    F32: |s, from, _| s.read_f32(from.cast());
+    F16: |s, from, _| s.read_f16(from.cast());
+    BF16: |s, from, _| s.read_bf16(from.cast());
+    E4M3: |s, from, [scale, _]| s.mul(read_as_f16(s, from, e4m3_to_small_f16), scale);
+    E5M2: |s, from, [scale, _]| s.mul(read_as_f16(s, from, |code| u16::from(code) << 8), scale);
+    I8: |s, from, [scale, _]| s.mul(s.read_i8(from.cast()), scale);
+    I16: |s, from, [scale, _]| s.mul(s.read_i16(from.cast()), scale);
+    U4: |s, from, [scale, offset]| s.mul_add(s.read_u4(from), scale, offset);
+}
+
+/// Evaluates an expression with `$codec` as the [`Codec`] of a format, which must meet a condition.
+macro_rules! with_codec {
+    ($format:expr, $codec:ident if $condition:expr => $body:expr) => {
+        with_codec!($format, $codec, $condition, $body, F32 F16 BF16 E4M3 E5M2 I8 I16 U4)
+    };
+    ($format:expr, $codec:ident, $condition:expr, $body:expr, $($name:ident)*) => {
+        match $format {
+            $(Format::$name => {
+                type $codec = $crate::cache::codec::$name;
+                if $condition { $body } else { unreachable!("this format is read another way") }
+            })*
+            Format::Mask => unreachable!("keys and values are not masks"),
+        }
+    };
+}
+pub(crate) use with_codec;
+
+/// # Safety
+/// `LANES` bytes at `from` must be readable.
+#[inline(always)]
+unsafe fn read_as_f16<S: Simd>(s: S, from: *const u8, widen: impl Fn(u8) -> u16) -> S::Vector {
+    let mut halves = [0; MAX_LANES];
+    // SAFETY: the caller vouches for the bytes, and `halves` holds any vector.
+    unsafe {
+        for (lane, half) in halves[..S::LANES].iter_mut().enumerate() {
+            *half = widen(*from.wrapping_add(lane));
+        }
+        s.read_f16(halves.as_ptr().cast())
+    }
+}
+
+/// The scale of FP8 that has none: 1 in bf16.
+pub(crate) static UNIT_SCALE: u16 = 0x3f80;
+
+/// A block's scale and offset, as [`Codec::read`] takes them, from a row of bf16s that are `step` bytes apart.
 ///
 /// # Safety
-/// [`block_bytes`] at `codes` must be readable, and aligned to a code.
+/// If the format is coded, the row must have them.
 #[inline(always)]
-pub(crate) unsafe fn decode<S: Simd>(
+pub(crate) unsafe fn read_fit<S: Simd, C: Codec>(
     s: S,
-    format: Format,
-    codes: *const u8,
-    (scale, offset): (f32, f32),
-    to: &mut [f32; BLOCK],
-) {
-    let scale = s.splat(if format == Format::E4M3 { 256.0 * scale } else { scale });
-    // Codes that no instruction reads are first widened to some that one does.
-    let mut widened = [0_u16; BLOCK];
-    // SAFETY: the caller vouches for the codes, and each vector ends within them or within `widened`.
-    unsafe {
-        match format {
-            Format::E4M3 | Format::E5M2 => {
-                for (half, &code) in widened.iter_mut().zip(&*codes.cast::<[u8; BLOCK]>()) {
-                    *half = if format == Format::E4M3 {
-                        e4m3_to_small_f16(code)
-                    } else {
-                        u16::from(code) << 8
-                    };
-                }
-            }
-            Format::U4 => {
-                for (pair, &byte) in widened.iter_mut().zip(&*codes.cast::<[u8; BLOCK / 2]>()) {
-                    *pair = ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le();
-                }
-            }
-            _ => {}
-        }
-        for at in s.steps(BLOCK) {
-            let value = match format {
-                Format::I8 => s.mul(s.read_i8(codes.cast::<i8>().add(at)), scale),
-                Format::I16 => s.mul(s.read_i16(codes.cast::<i16>().add(at)), scale),
-                Format::U4 => s.mul_add(
-                    s.read_i8(widened.as_ptr().cast::<i8>().add(at)),
-                    scale,
-                    s.splat(offset),
-                ),
-                _ => s.mul(s.read_f16(widened.as_ptr().add(at).cast()), scale),
-            };
-            s.store(to, at, value);
-        }
+    row: *const u8,
+    step: isize,
+    block: usize,
+) -> [S::Vector; 2] {
+    let at = |index: usize| {
+        // SAFETY: the caller vouches for the row.
+        let bits = unsafe { *row.wrapping_offset(index as isize * step).cast::<u16>() };
+        f32::from_bits(u32::from(bits) << 16)
+    };
+    match C::FORMAT {
+        Format::U4 => [s.splat(at(2 * block)), s.splat(at(2 * block + 1))],
+        Format::E4M3 => [s.splat(256.0 * at(block)); 2],
+        Format::E5M2 | Format::I8 | Format::I16 => [s.splat(at(block)); 2],
+        _ => [s.zero(); 2],
     }
 }
 
@@ -216,8 +263,14 @@ mod tests {
         fit: (f32, f32),
     ) -> [f32; BLOCK] {
         let (mut values, aligned) = ([0.0; BLOCK], bytemuck::cast::<_, [u16; BLOCK]>(bytes));
-        // SAFETY: no block is longer than this.
-        unsafe { decode(s, format, aligned.as_ptr().cast(), fit, &mut values) };
+        let fit = [fit.0, fit.1].map(half::bf16::from_f32);
+        for at in s.steps(BLOCK) {
+            // SAFETY: no block is longer than this, and its scale and offset are here.
+            let vector = with_codec!(format, C if true => unsafe {
+                C::read(s, aligned.as_ptr().cast(), at, read_fit::<S, C>(s, fit.as_ptr().cast(), 2, 0))
+            });
+            s.store(&mut values, at, vector);
+        }
         values
     }
 

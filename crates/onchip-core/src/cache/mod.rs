@@ -5,4 +5,5 @@ pub(crate) mod codec;
 mod stored;
 
 pub use append::NewTokens;
+pub(crate) use stored::Places;
 pub use stored::{Kv, KvMut, Pages};

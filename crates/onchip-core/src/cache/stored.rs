@@ -3,9 +3,10 @@
 
 use core::ops::Range;
 
-use super::codec::{self, BLOCK, MOST_BYTES};
+use super::codec::{self, BLOCK, Codec, MOST_BYTES, with_codec};
 use crate::lookahead::{Run, STREAMS};
 use crate::simd::Simd;
+use crate::stream::{Place, STREAMED_KEYS, Stream, is_streamed};
 use crate::tile::Tile;
 use crate::{Format, Tensor, TensorMut};
 
@@ -103,13 +104,62 @@ impl<'a> Kv<'a> {
         self.codes.has_heads_side_by_side()
     }
 
-    /// Whether a product can read the rows where they lie, enough of them at a time to be worth it.
-    pub(crate) fn reads_in_place<S: Simd>(&self) -> bool {
-        const LEAST_PAGE: usize = 8;
-        !self.format().is_coded()
-            && self.codes.has_dense_rows()
-            && self.size.is_multiple_of(S::LANES)
-            && (self.pages.is_none() || self.codes.shape()[0] >= LEAST_PAGE)
+    /// Whether each row is dense and has no part that is to be ignored.
+    fn has_whole_rows(&self, piece: usize) -> bool {
+        self.codes.has_dense_rows()
+            && ((self.scales.is_some() && self.is_rotated()) || self.size.is_multiple_of(piece))
+    }
+
+    /// One head of `tokens` where it lies, if its layout allows.
+    ///
+    /// # Safety
+    /// `places` must have been used for no other `Kv`.
+    #[inline(always)]
+    pub(crate) unsafe fn stream<'p, S: Simd>(
+        &self,
+        tokens: Range<usize>,
+        head: usize,
+        places: &'p mut Places,
+    ) -> Option<Stream<'p>>
+    where
+        'a: 'p,
+    {
+        let format = self.format();
+        if !is_streamed::<S>(format)
+            || !self.has_whole_rows(if format.is_coded() { BLOCK } else { S::LANES })
+        {
+            return None;
+        }
+        if places.of.as_ref() != Some(&tokens) {
+            self.find(tokens.clone(), places);
+        }
+        let codes = self.codes.address((0, head), 0..0);
+        // SAFETY: the rows are whole, and `find` has checked the place of each.
+        Some(unsafe {
+            Stream::new(
+                format,
+                codes,
+                scales_of(self.scales.as_ref(), (0, head)),
+                &places.rows[..tokens.len()],
+                self.width(),
+            )
+        })
+    }
+
+    fn find(&self, tokens: Range<usize>, places: &mut Places) {
+        let origin = |tensor: &Tensor<'_>, slot| tensor.address((slot, 0), 0..0).addr();
+        let first = [Some(self.codes), self.scales]
+            .map(|tensor| tensor.map_or(0, |tensor| origin(&tensor, 0)));
+        for Stretch { codes, scales, slots, skipped } in self.stretches(tokens.clone()) {
+            for (place, slot) in places.rows[skipped..][..slots.len()].iter_mut().zip(slots) {
+                let scales = scales.map_or(0, |scales| origin(&scales, slot));
+                *place = [
+                    origin(&codes, slot).wrapping_sub(first[0]) as isize,
+                    scales.wrapping_sub(first[1]) as isize,
+                ];
+            }
+        }
+        places.of = Some(tokens);
     }
 
     /// The page that holds `token`, from its slot on.
@@ -183,73 +233,72 @@ impl<'a> Kv<'a> {
     ) {
         for stretch in self.stretches(tokens) {
             let tile = &mut tile.below(stretch.skipped);
-            macro_rules! decode {
-                ($format:ident) => {
-                    s.enter(
-                        #[inline(always)]
-                        || self.decode(s, Format::$format, &stretch, head, tile),
-                    )
-                };
-            }
-            match self.format() {
-                Format::I8 => decode!(I8),
-                Format::I16 => decode!(I16),
-                Format::U4 => decode!(U4),
-                Format::E4M3 => decode!(E4M3),
-                Format::E5M2 => decode!(E5M2),
-                _ => tile.load(s, &stretch.codes, stretch.slots.clone().map(|slot| (slot, head))),
+            if self.format().is_coded() {
+                with_codec!(self.format(), C if const { C::FORMAT.is_coded() } => s.enter(#[inline(always)] || self.decode::<S, C>(s, &stretch, head, tile)));
+            } else {
+                tile.load(s, &stretch.codes, stretch.slots.map(|slot| (slot, head)));
             }
         }
     }
 
-    /// `format` is a constant wherever this is inlined.
     #[inline(always)]
-    fn decode<S: Simd>(
+    fn decode<S: Simd, C: Codec>(
         &self,
         s: S,
-        format: Format,
         stretch: &Stretch<'_>,
         head: usize,
         tile: &mut Tile<'_>,
     ) {
-        let (codes, scales, size) = (stretch.codes, stretch.scales, self.size);
-        let (width, bytes, columns) =
-            (size.next_multiple_of(BLOCK), codec::block_bytes(format), codes.shape()[2]);
-        let is_whole = codes.has_dense_rows() && columns * format.size() == width / BLOCK * bytes;
-        let per_block = if format == Format::U4 { 2 } else { 1 };
+        let (codes, width, is_whole) = (stretch.codes, self.width(), self.has_whole_rows(BLOCK));
         for (index, row) in stretch.slots.clone().map(|slot| (slot, head)).enumerate() {
             let (first, values) =
-                (codes.address(row, 0..columns), &mut tile.row_mut(index)[..width]);
-            let scales = scales.map(|scales| {
-                (scales.address(row, 0..per_block * width / BLOCK), scales.column_step())
-            });
-            for (block, to) in values.as_chunks_mut().0.iter_mut().enumerate() {
-                // SAFETY: `address` has checked the whole row of codes, and that of scales.
+                (codes.address(row, 0..codes.shape()[2]), &mut tile.row_mut(index)[..width]);
+            let (scales, step) = scales_of(stretch.scales.as_ref(), row);
+            for (block, to) in values.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+                let gathered;
+                let from = if is_whole {
+                    first.wrapping_add(block * codec::block_bytes(C::FORMAT)).cast_const()
+                } else {
+                    gathered = gather(&codes, row, block);
+                    gathered.as_ptr().cast()
+                };
+                // SAFETY: `address` has checked both rows, and `quantized` that they have every block.
                 unsafe {
-                    let scale = |index: usize, absent: f32| {
-                        scales.map_or(absent, |(first, step)| {
-                            let bits = *first
-                                .offset((per_block * block + index) as isize * step)
-                                .cast::<u16>();
-                            f32::from_bits(u32::from(bits) << 16)
-                        })
-                    };
-                    let fit =
-                        (scale(0, 1.0), if format == Format::U4 { scale(1, 0.0) } else { 0.0 });
-                    let gathered;
-                    let from = if is_whole {
-                        first.add(block * bytes).cast_const()
-                    } else {
-                        gathered = gather(&codes, row, block);
-                        gathered.as_ptr().cast()
-                    };
-                    codec::decode(s, format, from, fit, to);
+                    let fit = codec::read_fit::<S, C>(s, scales, step, block);
+                    for at in s.steps(BLOCK) {
+                        s.store(to, at, C::read(s, from, at, fit));
+                    }
                 }
             }
-            if size < width && !codec::is_rotated(format) {
-                values[size..].fill(0.0);
+            if self.size < width && !self.is_rotated() {
+                values[self.size..].fill(0.0);
             }
         }
+    }
+}
+
+/// Where a row's scales start, and the bytes from one to the next.
+#[inline(always)]
+fn scales_of(scales: Option<&Tensor<'_>>, row: (usize, usize)) -> (*const u8, isize) {
+    match scales {
+        Some(scales) => (scales.address(row, 0..0), scales.column_step()),
+        None => (core::ptr::from_ref(&codec::UNIT_SCALE).cast(), 0),
+    }
+}
+
+/// Where some tokens lie, kept so that all their heads need only one look at the page table.
+pub(crate) struct Places {
+    of: Option<Range<usize>>,
+    rows: [Place; STREAMED_KEYS],
+}
+
+impl Places {
+    pub const NONE: Self = Self { of: None, rows: [[0; 2]; STREAMED_KEYS] };
+
+    /// Forgets them all, and lends room for so many others.
+    pub fn clear(&mut self, count: usize) -> &mut [Place] {
+        self.of = None;
+        &mut self.rows[..count]
     }
 }
 

@@ -105,6 +105,16 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn read_u4(self, from: *const u8) -> __m256 {
+        // SAFETY: as above.
+        unsafe {
+            let word = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
+            let shifted = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(15)))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: __m256) {
         // SAFETY: as above.
         unsafe { _mm256_storeu_ps(to, value) }

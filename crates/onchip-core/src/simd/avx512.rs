@@ -105,6 +105,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn read_u4(self, from: *const u8) -> __m512 {
+        // SAFETY: as above.
+        unsafe {
+            let halves = [self.0.read_u4(from), self.0.read_u4(from.add(4))];
+            core::mem::transmute::<[__m256; 2], __m512>(halves)
+        }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: __m512) {
         // SAFETY: as above.
         unsafe { _mm512_storeu_ps(to, value) }

@@ -73,6 +73,11 @@ pub(crate) trait Simd: Copy {
     /// # Safety
     /// As for [`read_f32`](Self::read_f32).
     unsafe fn read_i16(self, from: *const i16) -> Self::Vector;
+    /// Two codes to a byte, the first in its low half.
+    ///
+    /// # Safety
+    /// As for [`read_f32`](Self::read_f32).
+    unsafe fn read_u4(self, from: *const u8) -> Self::Vector;
     /// # Safety
     /// `LANES` elements at `to` must be writable.
     unsafe fn write_f32(self, to: *mut f32, value: Self::Vector);

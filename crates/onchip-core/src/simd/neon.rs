@@ -107,6 +107,16 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn read_u4(self, from: *const u8) -> float32x4_t {
+        // SAFETY: as above.
+        unsafe {
+            let word = vdupq_n_u32(from.cast::<u16>().read_unaligned().into());
+            let shifted = vshlq_u32(word, vld1q_s32([0, -4, -8, -12].as_ptr()));
+            vcvtq_f32_u32(vandq_u32(shifted, vdupq_n_u32(15)))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: float32x4_t) {
         // SAFETY: as above.
         unsafe { vst1q_f32(to, value) }

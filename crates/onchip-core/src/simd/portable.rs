@@ -119,6 +119,12 @@ impl<const LANES: usize, const PANEL: usize> Simd for Portable<LANES, PANEL> {
     }
 
     #[inline(always)]
+    unsafe fn read_u4(self, from: *const u8) -> Self::Vector {
+        // SAFETY: as above.
+        unsafe { each(|i| f32::from(*from.add(i / 2) >> (4 * (i % 2)) & 15)) }
+    }
+
+    #[inline(always)]
     unsafe fn write_f32(self, to: *mut f32, value: Self::Vector) {
         // SAFETY: as above.
         unsafe { to.cast::<Self::Vector>().write(value) }

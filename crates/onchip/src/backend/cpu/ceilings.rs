@@ -13,7 +13,7 @@ const DURATION: Duration = Duration::from_millis(200);
 const LEAST_RUNS: usize = 3;
 /// Small tasks keep one slow thread from holding the others up.
 const TASKS_PER_THREAD: usize = 32;
-const ROUNDS_PER_TASK: u64 = 100_000;
+const ROUNDS_PER_TASK: u64 = 25_000;
 
 pub(super) fn measure(engine: Engine) -> Result<Ceilings> {
     let tasks = TASKS_PER_THREAD * engine.threads;
