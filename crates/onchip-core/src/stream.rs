@@ -14,6 +14,14 @@ use crate::tile::Tile;
 /// if their stride sends them all to the same sets.
 pub(crate) const STREAMED_KEYS: usize = 32;
 
+/// The values that are read between two rounds of prefetches. Longer rounds stall the core.
+const BURST_BYTES: usize = 512;
+
+/// The keys in a tile whose rows have this many bytes. Long rows were measured to do best with fewer.
+pub(crate) const fn tile_keys(row_bytes: usize) -> usize {
+    if row_bytes >= 512 { STREAMED_KEYS / 2 } else { STREAMED_KEYS }
+}
+
 /// The bytes from a stream's start to one row's codes, and to its scales.
 pub(crate) type Place = [isize; 2];
 
@@ -229,9 +237,10 @@ impl<'a> Stream<'a> {
                             let (mut sums, mut weights) = ([[s.zero(); 4]; R], weights.wrapping_add(group.first));
                             // SAFETY: every vector lies within the width, and the weights within their rows.
                             unsafe {
-                                for places in this.places.chunks(STREAMED_KEYS / 2) {
-                                    ahead.keep_pace(s, places.len() * $vectors * S::LANES * C::FORMAT.bits() / 8);
-                                    for &place in places {
+                                let bytes = $vectors * S::LANES * C::FORMAT.bits() / 8;
+for places in this.places.chunks(BURST_BYTES / bytes) {
+ahead.keep_pace(s, places.len() * bytes);
+for &place in places {
                                         let (row, fit) = (this.codes.wrapping_offset(place[0]), this.fit::<S, C>(s, place, column / BLOCK));
                                         for n in 0..$vectors {
                                             let value = C::read(s, row, column + n * S::LANES, fit);

@@ -10,7 +10,7 @@ use crate::lookahead::{Lookahead, Run};
 use crate::math::exp;
 use crate::product::{self, Extent, add_transposed};
 use crate::simd::{MAX_LANES, Simd};
-use crate::stream::STREAMED_KEYS;
+use crate::stream::{self, STREAMED_KEYS};
 use crate::tile::{Arena, Tile};
 use crate::{Kv, TensorMut};
 
@@ -68,9 +68,14 @@ impl<'a> Workspace<'a> {
             self.scorer.load(s, sequence, rows);
             queries = rows.queries();
         }
-        // With so few rows, reading is most of the work.
-        let is_short = sequence.rows() <= MAX_LANES && !sequence.batch_invariant;
-        let tile_keys = if is_short { tiling.keys.min(STREAMED_KEYS) } else { tiling.keys };
+        // With few rows, reading is most of the work.
+        let tile_keys = tiling.keys.min(if sequence.has_few_rows() {
+            stream::tile_keys(sequence.head_dim() * sequence.k.format().bits() / 8)
+        } else if sequence.rows() <= MAX_LANES && !sequence.batch_invariant {
+            STREAMED_KEYS
+        } else {
+            usize::MAX
+        });
         let rows = block.rows.len();
         let products = product::blocks::<S>(tile_keys, rows)
             + product::blocks::<S>(rows, sequence.value_dim());
