@@ -35,13 +35,13 @@ def attention(
     """Returns the output, and the log-sum-exp if it is asked for."""
     global last_report
     inputs = _inputs(library, q, k, v, extras)
-    first = inputs[0]
+    first, _, values, _ = inputs
     queue = find_queue(library, first, placement)
-    shape, dtype = tuple(first[SHAPE]), first[DTYPE]
-    if dtype == "fp8":
-        dtype = "bf16"
-    out = library.empty(first, shape[:-1] + tuple(inputs[2][SHAPE])[-1:], dtype)
-    lse = library.empty(first, lse_shape(shape), "f32") if with_lse else None
+    shape, dtype = first[SHAPE], first[DTYPE]
+    if shape != values[SHAPE]:
+        shape = (*shape,)[:-1] + (*values[SHAPE],)[-1:]
+    out = library.empty(first, shape, "bf16" if dtype == "fp8" else dtype)
+    lse = library.empty(first, lse_shape((*shape,)), "f32") if with_lse else None
     last_report = _native.attention(queue, inputs, options, out, lse)
     return library.deliver(out), lse and library.deliver(lse)
 

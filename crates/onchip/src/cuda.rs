@@ -151,11 +151,6 @@ impl Kernel {
 
     /// Compiles it, past the cache, to learn what it uses.
     pub fn compile(&self) -> Result<Usage> {
-        let c = self.pass.program.unit(&self.target).compile()?; // DEV
-        if let Ok(d) = std::env::var("ONCHIP_DEV_DUMP") {
-            std::fs::write(format!("{d}/{}.cubin", self.pass.computes.replace(", ", "")), &c.cubin)
-                .unwrap();
-        } // DEV
-        Ok(c.usage)
+        Ok(self.pass.program.unit(&self.target).compile()?.usage)
     }
 }

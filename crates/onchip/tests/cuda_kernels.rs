@@ -2,7 +2,7 @@
 #![cfg(feature = "cuda")]
 
 use onchip::cuda::{self, Explanation};
-use onchip::{AttentionSpec, DType, DeviceOptions};
+use onchip::{AttentionSpec, DType, DeviceOptions, KvFormat};
 use rayon::prelude::*;
 
 fn has_nvrtc(test: &str) -> bool {
@@ -136,5 +136,56 @@ fn options_odd_sizes_and_newer_cards_do_not_spill() {
         variants.extend(with_backward(spec(128)).map(|spec| (spec, target)));
     }
     variants.push((spec(576).value_dim(512), "sm_90"));
+    assert_clean(variants);
+}
+
+#[test]
+fn every_cache_fits_every_card() {
+    for (target, &format) in ["sm_80", "sm_86", "sm_90"]
+        .iter()
+        .flat_map(|target| KvFormat::ALL.iter().map(move |format| (target, format)))
+    {
+        for (dtype, head_dim) in
+            [(DType::BF16, 100), (DType::F16, 256), (DType::BF16, 576), (DType::F32, 576)]
+        {
+            let spec = AttentionSpec::new(dtype, head_dim).cache(format);
+            for spec in
+                [spec, spec.decode(1, 4), spec.decode(16, 4), spec.batch_invariant(head_dim <= 256)]
+            {
+                assert_eq!(explain(spec, target).family(), "mma");
+            }
+        }
+    }
+}
+
+#[test]
+fn serving_kernels_do_not_spill() {
+    if !has_nvrtc("compiling the CUDA kernels for caches and FP8") {
+        return;
+    }
+    let spec =
+        |head_dim, format| AttentionSpec::new(DType::BF16, head_dim).causal(true).cache(format);
+    let mut variants: Vec<_> =
+        KvFormat::ALL.iter().map(|&format| (spec(128, format).decode(1, 4), "sm_90")).collect();
+    for format in [KvFormat::BF16, KvFormat::Int8] {
+        let plain = spec(128, format);
+        let others = [
+            plain,
+            plain.decode(4, 4),
+            plain.decode(8, 4),
+            plain.decode(16, 4),
+            plain.rope(true).batch_invariant(true),
+        ];
+        let sizes = [64, 256].map(|head_dim| spec(head_dim, format).decode(1, 4));
+        variants.extend(others.into_iter().chain(sizes).map(|spec| (spec, "sm_90")));
+    }
+    variants.push((spec(128, KvFormat::Fp8).decode(1, 4), "sm_80"));
+    for head_dim in [64, 128, 256] {
+        variants.extend(
+            [false, true].map(|causal| {
+                (AttentionSpec::new(DType::F8E4M3, head_dim).causal(causal), "sm_90")
+            }),
+        );
+    }
     assert_clean(variants);
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,18 @@ _current_stream: Callable[[int], int] = getattr(
     "_cuda_getCurrentRawStream",
     lambda index: torch.cuda.current_stream(index).cuda_stream,
 )
+
+# What compiled PyTorch code allocates with. It skips the dispatcher, which is most of the cost.
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_empty_on_current_gpu = getattr(_guards, "_empty_strided_cuda", None)
+_current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+@functools.lru_cache(maxsize=256)
+def _row_major(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape as a plain tuple, and its strides."""
+    sizes = [max(size, 1) for size in shape]
+    return tuple(shape), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
 
 
 class PyTorch(Library):
@@ -47,11 +61,15 @@ class PyTorch(Library):
             ) from error
 
     def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
-        if dtype == like[DTYPE]:
+        location = like[LOCATION]
+        if location != HOST and _empty_on_current_gpu and location == _current_gpu():
+            sizes, strides = _row_major(shape)
+            array = _empty_on_current_gpu(sizes, strides, _TYPES[dtype])
+        elif dtype == like[DTYPE]:
             array = like[OWNER].new_empty(size=shape)
         else:
             array = like[OWNER].new_empty(size=shape, dtype=_TYPES[dtype])
-        return array.data_ptr(), dtype, like[LOCATION], shape, None, array
+        return array.data_ptr(), dtype, location, shape, None, array
 
     def describe_target(self, name: str, array: Any) -> Raw:
         raw = self.describe(name, array)

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use onchip::{Attention, Buffer, DType, Device, Result};
+use onchip::{Attention, Buffer, DType, Device, DeviceId, Result};
 
 use crate::common::passes::{Forward, Pass};
 
@@ -19,11 +19,17 @@ pub fn device_time(device: &Device, mut run: impl FnMut() -> Result<()>) -> Resu
     Ok(median(times))
 }
 
-/// The wall time of a warm call on one query and one key, without waiting for a GPU to do it.
+/// The wall time of a warm call on tiny tensors, without waiting for a GPU to do it. A GPU has other kernels
+/// for one query than for many, and this is the slower of the two.
 pub fn host_time(device: &Device, dtype: DType) -> Result<Duration> {
+    let one = host_time_with(device, dtype, 1)?;
+    Ok(if device.id() == DeviceId::Cpu { one } else { one.max(host_time_with(device, dtype, 32)?) })
+}
+
+fn host_time_with(device: &Device, dtype: DType, tokens: usize) -> Result<Duration> {
     /// Few enough that a driver's queue never fills, which would make the host wait.
     const CALLS: u32 = 200;
-    let x = Buffer::zeros(device, dtype, &[1, 1, 1, 64])?;
+    let x = Buffer::zeros(device, dtype, &[1, tokens, 1, 64])?;
     let mut pass = Forward::new(device, Attention::new(x.view(), x.view(), x.view()), dtype)?;
     let batch = |_| {
         device.synchronize()?;

@@ -36,7 +36,7 @@ pub struct AttentionSpec {
     /// There are lengths, pages, queries packed alone, or RoPE.
     pub(crate) cached: bool,
     pub(crate) rope: bool,
-    /// The queries of one KV head of one sequence, rounded up to 16, 32 or 64, if they are that few.
+    /// The queries of one KV head of one sequence, rounded up to 8, 16, 32 or 64, if they are that few.
     pub(crate) decode_rows: Option<usize>,
     pub(crate) batch_invariant: bool,
 }
@@ -117,7 +117,7 @@ impl AttentionSpec {
         let rows = tokens.saturating_mul(group);
         Self {
             decode_rows: (tokens <= MAX_DECODE_TOKENS)
-                .then(|| rows.clamp(16, 64).next_power_of_two()),
+                .then(|| rows.clamp(8, 64).next_power_of_two()),
             ..self
         }
     }

@@ -73,7 +73,6 @@ pub(crate) fn families(target: &Target, options: &DeviceOptions) -> Result<Vec<&
         target.name()
     );
     let Some(forced) = &options.family else { return Ok(usable) };
-    let forced = &forced.split(' ').next().unwrap_or_default(); // DEV
     let found = usable.iter().find(|name| *name == forced);
     Ok(vec![found.ok_or_else(|| {
         error!(
@@ -110,7 +109,6 @@ pub(crate) fn choose(
     options: &DeviceOptions,
     explain: bool,
 ) -> Result<Choice> {
-    super::dev::KNOBS.set(options.family.clone().unwrap_or_default()); // DEV
     let allowed = families(target, options)?;
     let (most, pass) =
         if spec.backward { (MAX_BACKWARD_HEAD, "backward") } else { (MAX_FORWARD_HEAD, "forward") };

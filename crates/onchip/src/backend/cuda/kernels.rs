@@ -40,14 +40,6 @@ impl Kernels {
         }
     }
 
-    pub fn dev_knob(&self, name: &str) -> Option<usize> {
-        self.options
-            .family
-            .as_ref()?
-            .split(' ')
-            .find_map(|p| p.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
-    }
-
     pub fn variant(&self, spec: &AttentionSpec) -> Result<Arc<Variant>> {
         self.variants.get(*spec, || {
             let choice = choose(spec, &self.target, &self.options, false)?;

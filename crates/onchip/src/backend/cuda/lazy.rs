@@ -1,8 +1,10 @@
 //! Values built on first use, once even when threads race. A failure is not remembered.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::Hash;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+
+use rustc_hash::FxBuildHasher;
 
 use crate::error::Result;
 
@@ -41,12 +43,12 @@ impl<T> Lazy<T> {
 
 /// One [`Lazy`] for each key. Building one value holds up no other.
 pub(crate) struct LazyMap<K, V> {
-    slots: RwLock<HashMap<K, Arc<Lazy<V>>, BuildHasherDefault<DefaultHasher>>>,
+    slots: RwLock<HashMap<K, Arc<Lazy<V>>, FxBuildHasher>>,
 }
 
 impl<K: Eq + Hash, V: Clone> LazyMap<K, V> {
     pub const fn new() -> Self {
-        Self { slots: RwLock::new(HashMap::with_hasher(BuildHasherDefault::new())) }
+        Self { slots: RwLock::new(HashMap::with_hasher(FxBuildHasher)) }
     }
 
     pub fn get(&self, key: K, build: impl FnOnce() -> Result<V>) -> Result<V> {

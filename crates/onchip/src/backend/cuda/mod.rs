@@ -3,7 +3,6 @@
 mod cache;
 pub(crate) mod choose;
 pub(crate) mod compiler;
-mod dev;
 mod hopper;
 mod kernels;
 mod launch;

@@ -315,6 +315,11 @@ shared_structs! {
         tokens_per_tile: i32,
         split_keys: i32,
         zero: Pointer<i32>,
+    }
+
+    /// Apart, since large parameters make a launch slower.
+    struct TurnedCacheAttention {
+        call: CacheAttention,
         rope: Rotation,
     }
 

@@ -138,7 +138,7 @@ impl Request<'_> {
             .int("ROWS", tiling.rows)
             .int("COLUMNS", tiling.columns)
             .flag("KEY_MAJOR", tiling.key_major);
-        Ok(Program::new(source, block, &super::dev::defines(declarations), plan))
+        Ok(Program::new(source, block, &declarations, plan))
     }
 }
 
@@ -159,9 +159,9 @@ pub(crate) fn defers_scale(spec: &AttentionSpec) -> bool {
 pub(crate) fn option_registers(spec: &AttentionSpec, scores: usize) -> usize {
     let loads = usize::from(spec.bias.is_some()) + usize::from(spec.mask);
     usize::from(loads > 0) * scores / 2
-        + loads * (4 + scores / 2)
+        + loads * (6 + scores / 2)
         + usize::from(spec.dropout) * (6 + scores / 4)
-        + usize::from(spec.alibi) * 4
+        + usize::from(spec.alibi) * (4 + 4 * loads)
         + usize::from(spec.softcap && spec.backward) * scores
 }
 

@@ -101,9 +101,9 @@ impl Program {
     pub fn unit<'a>(&'a self, target: &'a Target) -> Unit<'a> {
         // Only what it includes, so that a change to another header leaves its cache entry valid.
         let mut headers = Vec::new();
-        add_included(super::dev::source(self.source), &mut headers);
+        add_included(self.source.text, &mut headers);
         headers.push(("generated.cuh", &self.generated));
-        Unit { name: self.source.name, source: super::dev::source(self.source), headers, target }
+        Unit { name: self.source.name, source: self.source.text, headers, target }
     }
 }
 
@@ -113,7 +113,6 @@ fn add_included(text: &str, found: &mut Vec<(&str, &str)>) {
         if let Some(&header) = HEADERS.iter().find(|header| header.0 == name)
             && found.iter().all(|known| known.0 != name)
         {
-            let header = super::dev::header(header); // DEV
             found.push(header);
             add_included(header.1, found);
         }

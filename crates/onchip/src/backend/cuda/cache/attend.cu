@@ -6,7 +6,22 @@
 #include "softmax.cuh"
 #include "stages.cuh"
 
-static_assert(ROWS == TEAM_THREADS / 2, "a warp has 16 rows");
+// A warp has 16 rows, or just the upper 8.
+constexpr int HALVES = ROWS == 8 ? 1 : 2;
+static_assert(ROWS == TEAM_THREADS / 4 * HALVES);
+
+// A rotated query is no longer a 16-bit number, and its rounding would shift all its scores alike. So what the
+// rounding leaves gets a row of its own, 8 or 16 rows below the query's.
+constexpr bool HAS_REMAINDERS = ROTATED && DTYPE != F32;
+constexpr int QUERY_FRAGMENTS = HAS_REMAINDERS && HALVES == 2 ? 2 : 1;
+
+INLINE int place_of_row(int row) { return row + row / 16 * 16 * (QUERY_FRAGMENTS - 1); }
+
+#if ROPE
+using Parameters = TurnedCacheAttention;
+#else
+using Parameters = CacheAttention;
+#endif
 
 // A block's tile, and the keys that any of its rows sees.
 struct Assignment {
@@ -87,15 +102,15 @@ struct RowScores {
 
     template <int N> INLINE void apply(const Problem& problem, float (&s)[N], int column) const {
         column += lane_column();
+        Walk biases(problem.bias, 3, rows[0].bias, rows[1].bias, column), masks(problem.mask, 3, rows[0].mask, rows[1].mask, column);
         UNROLL for (int i = 0; i < N; i++) {
             const Row& row = rows[half_of(i)];
             const int key = column + column_of(i);
             // Rounding here, and not in some later sum, keeps a score the same whether or not an edge is near.
             s[i] = SOFTCAP ? __fmul_rn(cap_tanh(s[i] * gain), problem.softcap) : __fmul_rn(s[i], gain);
-            s[i] = add_terms(s[i], row.bias + axis_offset(problem.bias, 3, key), row.slope, float(row.diagonal - key),
-                             row.mask + axis_offset(problem.mask, 3, key));
+            s[i] = add_terms(s[i], biases.bias(i), row.slope, float(row.diagonal - key), masks.visible(i));
         }
-        if (column + 2 * N > min(rows[0].end, rows[1].end) || (WINDOW && column < max(rows[0].first, rows[1].first))) {
+        if (column + 2 * N > min(rows[0].end, rows[HALVES - 1].end) || (WINDOW && column < max(rows[0].first, rows[HALVES - 1].first))) {
             UNROLL for (int i = 0; i < N; i++) {
                 const Row& row = rows[half_of(i)];
                 s[i] = column_of(i) < row.end - column && (!WINDOW || column_of(i) >= row.first - column) ? s[i] : -INF;
@@ -106,6 +121,8 @@ struct RowScores {
 
 // Brings the queries to the keys' basis: turned by their position and, if the format is, rotated.
 INLINE void load_queries(const CacheAttention& call, const Assignment& tile) {
+    // Only read if the call is the start of a TurnedCacheAttention.
+    const Rotation& rope = reinterpret_cast<const TurnedCacheAttention&>(call).rope;
     const int shift = Band<false>(call.problem, tile.queries.count, tile.keys.count).shift;
     constexpr int BLOCKS = HEAD_WIDTH / BLOCK;
     ROLLED for (int row = warp(); row < ROWS; row += THREADS / 32) {
@@ -114,12 +131,17 @@ INLINE void load_queries(const CacheAttention& call, const Assignment& tile) {
             const int token = tile.token(call, row);
             const char* head = element_address(call.q, tile.sequence, tile.queries.start + token, tile.head(call, row), 0);
             UNROLL for (int i = 0; i < BLOCKS; i++) {
-                values[i] = load_turned(call.q, QUERY_DTYPE, head, i * BLOCK + lane(), call.rope, ROPE ? call.rope.pairs : 0, token + shift);
+                values[i] = load_turned(call.q, QUERY_DTYPE, head, i * BLOCK + lane(), rope, ROPE ? rope.pairs : 0, token + shift);
             }
             UNROLL for (int i = 0; i < BLOCKS && ROTATED; i++) values[i] = rotate_block(values[i]) / HEADROOM;
         }
         UNROLL for (int i = 0; i < BLOCKS; i++) {
-            store_float(shared_memory + Matrix<HEAD_WIDTH>{Q_OFFSET}.from(row, i * BLOCK + lane()).offset, values[i], DTYPE);
+            const auto store = [&](int place, float value) {
+                store_float(shared_memory + Matrix<HEAD_WIDTH>{Q_OFFSET}.from(place, place_of_column(i * BLOCK + lane())).offset, value, DTYPE);
+            };
+            store(place_of_row(row), values[i]);
+            const float remainder = HAS_REMAINDERS ? values[i] - widen(pack(values[i], 0.f, DTYPE), DTYPE) : 0.f;
+            if (HAS_REMAINDERS || HALVES == 1) store(place_of_row(row) + 8 * HALVES, remainder);
         }
     }
 }
@@ -144,23 +166,26 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
         stream.advance_to(stage);
         const auto keys = stream.keys(stage).dequantized(spare);
         if constexpr (!NATIVE) sync_team();
-        float s[1][COLUMNS / 2];
-        clear(s);
-        multiply<HEAD_WIDTH>(s, Matrix<HEAD_WIDTH>{Q_OFFSET}.from(first_row), keys);
+        float parts[QUERY_FRAGMENTS][COLUMNS / 2], (&s)[COLUMNS / 2] = parts[0];
+        clear(parts);
+        multiply<HEAD_WIDTH>(parts, Matrix<HEAD_WIDTH>{Q_OFFSET}.from(place_of_row(first_row)), keys);
+        UNROLL for (int i = 0; i < COLUMNS / 2 && HAS_REMAINDERS; i++) {
+            if (half_of(i) < HALVES) s[i] += HALVES == 1 ? s[i | 2] : parts[QUERY_FRAGMENTS - 1][i];
+        }
         if constexpr (!NATIVE) sync_team();
         const auto values = stream.values(stage).dequantized(spare);
-        scores.apply(call.problem, s[0], column);
-        softmax.weigh(1.f, s[0]);
+        scores.apply(call.problem, s, column);
+        softmax.weigh<HALVES>(1.f, s);
         softmax.rescale(out[0]);
         if constexpr (!NATIVE) sync_team();
         if constexpr (TYPE == F32) {
             const auto weights = Matrix<COLUMNS>{WEIGHTS_OFFSET}.from(16 * warp());
-            weights.store(s[0]);
+            weights.store(s);
             __syncwarp();
             multiply<COLUMNS>(out, weights, values.transposed());
         } else {
             InRegisters<1, COLUMNS> weights;
-            to_operand(weights.operand[0], s[0]);
+            to_operand(weights.operand[0], s);
             multiply<COLUMNS>(out, weights, values.transposed());
         }
     }
@@ -168,11 +193,11 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
     await_copies();
     TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
     UNROLL for (int i = 0; i < VALUE_WIDTH / 2; i += 2) {
-        *reinterpret_cast<float2*>(&outs[first_row + lane_row() + 8 * half_of(i)][lane_column() + column_of(i)]) = {out[0][i], out[0][i + 1]};
+        if (half_of(i) < HALVES) *reinterpret_cast<float2*>(&outs[first_row + lane_row() + 8 * half_of(i)][lane_column() + column_of(i)]) = {out[0][i], out[0][i + 1]};
     }
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL for (int half = 0; half < HALVES; half++) {
         const Weights weights{softmax.reference[half], row_sum(softmax.sum[half])};
-        if (lane_column() == 0) shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[16 * warp() + lane_row() + 8 * half] = weights;
+        if (lane_column() == 0) shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + first_row + lane_row() + 8 * half] = weights;
     }
     __syncthreads();
 }
@@ -191,7 +216,7 @@ INLINE void pass_on(const CacheAttention& call, const Assignment& tile, bool had
             UNROLL for (int team = 0; team < TEAMS && had_keys; team++) {
                 const Weights weights = shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + row];
                 const TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
-                split.join({weights.reference, weights.sum, __fmul_rn(outs[row][column], factor)});
+                split.join({weights.reference, weights.sum, __fmul_rn(outs[row][place_of_column(column)], factor)});
             }
             if (outputs.splits > 1) {
                 const i64 index = first_partial(outputs, batch, token, head) + tile.split;
@@ -208,7 +233,9 @@ INLINE void pass_on(const CacheAttention& call, const Assignment& tile, bool had
     }
 }
 
-KERNEL(const __grid_constant__ CacheAttention call) {
+KERNEL(const __grid_constant__ Parameters parameters) {
+    const CacheAttention& call = reinterpret_cast<const CacheAttention&>(parameters);
+    let_next_kernel_start();
     Assignment tile;
     if (!find_assignment(call, tile)) return;
     // Batch-invariant splits have fixed bounds. Others share out the keys that there turn out to be.

@@ -19,7 +19,7 @@ const FIXED_REGISTERS: usize = 84;
 /// The widest slice of the values whose sums one warp can hold.
 const MAX_SLICE: usize = 256;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Shape {
     rows: usize,
     columns: usize,
@@ -32,6 +32,8 @@ const fn shape(rows: usize, columns: usize, teams: usize, stages: usize, residen
     Shape { rows, columns, teams, stages, resident }
 }
 
+const STREAMING: Shape = shape(16, 32, 4, 2, 1);
+
 /// Best first, for each number of rows.
 const SHAPES: [Shape; 17] = [
     shape(128, 64, 1, 2, 1),
@@ -43,7 +45,7 @@ const SHAPES: [Shape; 17] = [
     shape(32, 32, 2, 2, 2),
     shape(32, 16, 2, 2, 2),
     shape(32, 16, 2, 2, 1),
-    shape(16, 16, 4, 3, 3),
+    STREAMING,
     shape(16, 16, 4, 2, 3),
     shape(16, 16, 4, 3, 2),
     shape(16, 16, 4, 2, 2),
@@ -70,14 +72,18 @@ pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
         None if spec.dtype == DType::F32 => 64,
         None => usize::MAX,
     };
-    let dev = super::dev::knob("c").map(|k| shape(k[0], k[1], k[2], k[3], k[4]));
-    let shapes = dev.into_iter().chain(SHAPES).filter(|shape| shape.rows <= most_rows);
+    // Wide rows that need no work are read fastest by few warps. Others need many, to hide the arithmetic.
+    let streams = format(spec).code_dtype() == spec.dtype && spec.head_dim + spec.value_dim >= 256;
+    let shapes = SHAPES
+        .into_iter()
+        .filter(|shape| shape.rows <= most_rows.max(WARP_ROWS) && (streams || *shape != STREAMING));
+    let shapes = shapes.map(|shape| Shape { rows: shape.rows.min(most_rows), ..shape });
     request.first_fit("out", shapes.map(|shape| candidate(spec, shape)))
 }
 
 fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let Shape { rows, columns, teams, stages, resident } = shape;
-    let format = spec.kv_format.or(KvFormat::of(spec.dtype)).unwrap_or(KvFormat::F32);
+    let format = format(spec);
     let native = format.code_dtype() == spec.dtype;
     let slices = spec.value_dim.div_ceil(MAX_SLICE);
     // A slice's scales must start on a whole word.
@@ -87,7 +93,9 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         1
     });
     let (head_width, value_width) = (width(spec.head_dim), width(slice));
-    let warps = rows / WARP_ROWS * teams;
+    let warps = rows.div_ceil(WARP_ROWS) * teams;
+    let remainders = format.is_rotated() && spec.dtype != DType::F32;
+    let query_rows = (rows * (1 + usize::from(remainders))).max(WARP_ROWS);
 
     // Step 0 is the loop over keys and step 1 joins the teams. A batch-invariant block may go round again.
     let codes = |name, width: usize| {
@@ -98,7 +106,7 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         floats(name, columns * chunks * CHUNK_BYTES / 4).stages((teams * stages) as u64).live(0..1)
     };
     let buffers = vec![
-        matrix("q", spec, rows, head_width).live(0..1 + u64::from(spec.batch_invariant)),
+        matrix("q", spec, query_rows, head_width).live(0..1 + u64::from(spec.batch_invariant)),
         codes("k", head_width),
         codes("v", value_width),
         matrix("dequantized", spec, if native { 0 } else { columns }, head_width.max(value_width))
@@ -125,11 +133,15 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         .int("CODE", type_code(format.code_dtype()))
         .flag("SCALED", spec.block_scales)
         .flag("ROTATED", format.is_rotated())
-        .flag("ROPE", spec.rope)
+        .flag("READS_ONCE", spec.decode_rows.is_some_and(|needed| needed <= rows))
+        .text(format_args!("#define ROPE {}", u8::from(spec.rope)))
         .flag("INVARIANT", spec.batch_invariant);
     let threads = warps * WARP_THREADS;
-    let registers =
-        FIXED_REGISTERS + value_width / 2 + columns / 2 + option_registers(spec, columns / 2);
+    let registers = FIXED_REGISTERS
+        + usize::from(!native && rows >= WARP_ROWS) * 16
+        + value_width / 2
+        + columns / 2 * (1 + usize::from(remainders))
+        + option_registers(spec, columns / 2);
     Candidate {
         source: SOURCE,
         job: Job::Cache { slices },
@@ -139,10 +151,14 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         declarations,
         buffers,
         registers: (
-            if super::dev::knob("any").is_some() { 0 } else { registers },
+            registers,
             (MULTIPROCESSOR_REGISTERS / threads / resident / 8 * 8).min(MAX_REGISTERS),
         ),
     }
+}
+
+fn format(spec: &AttentionSpec) -> KvFormat {
+    spec.kv_format.or(KvFormat::of(spec.dtype)).unwrap_or(KvFormat::F32)
 }
 
 fn floats(name: &str, count: usize) -> Buffer {

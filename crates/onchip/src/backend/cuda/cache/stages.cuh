@@ -9,6 +9,19 @@ constexpr bool NATIVE = CODE == DTYPE;
 // A rotation can raise an element by sqrt(32), which f16 must have room for.
 constexpr float HEADROOM = DTYPE == F16 && ROTATED ? 8.f : 1.f;
 
+// INT4 becomes bf16 two elements at a time, four apart in their word. Rows keep that order in shared memory.
+constexpr bool PAIRED = CODE == U8 && DTYPE == BF16;
+
+INLINE int place_of_column(int column) { return PAIRED ? column / 8 * 8 + column % 4 * 2 + column / 4 % 2 : column; }
+
+// Elements `i` and `i + 4` of a word. A code in the fraction of 128 is exact, and so is taking 128 away.
+INLINE u32 dequantize_pair(u32 word, int i, u32 scales, u32 offsets) {
+    u32 pair;
+    asm("lop3.b32 %0, %1, 0x000f000f, 0x43004300, 0xea; fma.rn.bf16x2 %0, %0, %2, %3; fma.rn.bf16x2 %0, %0, %4, %5;"
+        : "=&r"(pair) : "r"(word >> 4 * i), "r"(0x3f803f80), "r"(0xc300c300), "r"(scales), "r"(offsets));
+    return pair;
+}
+
 INLINE int team_thread() { return threadIdx.x % TEAM_THREADS; }
 
 INLINE void sync_team() {
@@ -16,6 +29,14 @@ INLINE void sync_team() {
     if constexpr (TEAM_THREADS == 32) __syncwarp();
     else if (TEAMS == 1 || threadIdx.x < TEAM_THREADS) asm volatile("bar.sync 1, %0;" ::"n"(TEAM_THREADS) : "memory");
     else asm volatile("bar.sync 2, %0;" ::"n"(TEAM_THREADS) : "memory");
+}
+
+// A decode step reads each key once, so the keys should push nothing else out of L2.
+INLINE u64 l2_policy() {
+    u64 policy;
+    if (READS_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
 }
 
 // Threads that copy one row together, and the rows that each has a hand in.
@@ -76,7 +97,11 @@ template <int WIDTH, u32 BYTES> struct Stage {
             const u16* scales = shared_pointer<u16>(offset + row * ROW_BYTES + CODE_BYTES + block * BLOCK_SCALE_BYTES);
             const float scale = SCALED ? widen(scales[0], BF16) / HEADROOM : 1.f, zero = CODE == U8 ? widen(scales[1], BF16) / HEADROOM : 0.f;
             const auto value = [&](int i) { return dequantize<CODE, DTYPE == F32>(words, i, scale, zero); };
-            const auto word = [&](int i) { return DTYPE == F32 ? __float_as_uint(value(i)) : pack(value(2 * i), value(2 * i + 1), DTYPE); };
+            const u32 both = PAIRED ? *reinterpret_cast<const u32*>(scales) : 0;
+            const auto word = [&](int i) {
+                if (PAIRED) return dequantize_pair(words[i / 4 % WORDS], i % 4, __byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232));
+                return DTYPE == F32 ? __float_as_uint(value(i)) : pack(value(2 * i), value(2 * i + 1), DTYPE);
+            };
             UNROLL for (int i = 0; i < BLOCK * ELEMENT_BYTES / 4; i += 4) {
                 *shared_pointer<uint4>(result.from(row, block * BLOCK).offset + 4 * i) = {word(i), word(i + 1), word(i + 2), word(i + 3)};
             }
@@ -91,9 +116,11 @@ template <int WIDTH, u32 BYTES> struct Stage {
             if (start + ACROSS * PIECE > ROOM && start + own >= ROOM) break;
             const int count = !present ? 0 : start + ACROSS * PIECE <= bytes ? PIECE : min(max(bytes - start - own, 0), PIECE);
             if constexpr (PIECE == CHUNK_BYTES) {
-                asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target + own + start), "l"(source + start), "r"(count) : "memory");
+                asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
+                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(l2_policy()) : "memory");
             } else {
-                asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target + own + start), "l"(source + start), "r"(count) : "memory");
+                asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2, %3;"
+                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(l2_policy()) : "memory");
             }
         }
     }

@@ -18,6 +18,7 @@ INLINE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shar
 template <class T> INLINE T* shared_pointer(u32 offset) { return reinterpret_cast<T*>(shared_memory + offset); }
 
 // Tells the compiler that all lanes agree, so that the value can live in a uniform register.
+// All lanes must call it, and so `warp` too.
 INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 INLINE int lane() { return threadIdx.x % 32; }

@@ -11,8 +11,8 @@ constexpr float REFERENCE_BELOW_PEAK = FP8_PRODUCTS ? 8.f * REFERENCE_PER_BIT : 
 
 struct Softmax {
     float reference[2] = {-INF, -INF};
-    float sum[2] = {0.f, 0.f};  // of this lane's columns alone
-    float shrink[2];            // what the last block asks the output to be multiplied by
+    float sum[2] = {0.f, 0.f};     // of this lane's columns alone
+    float shrink[2] = {1.f, 1.f};  // what the last block asks the output to be multiplied by
 
     // Turns a block's products into weights, less those that are dropped.
     template <int N>
@@ -22,10 +22,10 @@ struct Softmax {
         UNROLL for (int i = 0; i < N; i++) s[i] = scores.dropout.keeps(row, column, i) ? s[i] : 0.f;
     }
 
-    // Turns a block's scores into weights.
-    template <int N> INLINE void weigh(float deferred_factor, float (&s)[N]) {
+    // Turns a block's scores into weights. With one of the HALVES, the lower 8 rows weigh nothing.
+    template <int HALVES = 2, int N> INLINE void weigh(float deferred_factor, float (&s)[N]) {
         float base[2];
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLL for (int half = 0; half < HALVES; half++) {
             float left = s[2 * half], right = s[2 * half + 1];
             UNROLL for (int i = 2 * half + 4; i < N; i += 4) {
                 left = fmaxf(left, s[i]);
@@ -40,10 +40,10 @@ struct Softmax {
         }
         float added[4];
         UNROLL for (int i = 0; i < N; i++) {
-            s[i] = weight_of(deferred_factor, s[i], base[half_of(i)]);
+            s[i] = half_of(i) < HALVES ? weight_of(deferred_factor, s[i], base[half_of(i)]) : 0.f;
             added[i % 4] = i < 4 ? s[i] : added[i % 4] + s[i];
         }
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLL for (int half = 0; half < HALVES; half++) {
             sum[half] = fmaf(sum[half], shrink[half], added[2 * half] + added[2 * half + 1]);
         }
     }

@@ -131,7 +131,7 @@ struct Differentiator {
             ROLLED for (int block = first_block + blocks - 1; block >= first_block; block--) {
                 const bool last = block == first_block && sharer == sharers - 1;
                 const bool visible = scores.band.touches(row / GROUP_ROWS * GROUP_ROWS, GROUP_ROWS, block * COLUMNS, COLUMNS);
-                if (visible || !(CAUSAL || WINDOW)) step(scores, row, block * COLUMNS, last);
+                if (visible || !(CAUSAL || WINDOW || KEY_MAJOR)) step(scores, row, block * COLUMNS, last);
                 else skip(last);
             }
         }
@@ -168,22 +168,20 @@ INLINE void load_rows(const HopperBackward& call) {
     });
 }
 
-// Run by a whole warp, since a sequence's statistics may start at any address.
+// Run by a whole warp, since a sequence's statistics lie side by side but may start at any address.
 INLINE void stream_statistics(const HopperBackward& call) {
-    constexpr int PER_LANE = (COLUMNS + 31) / 32;
     ColumnStatistics ring;
     for (TileQueue queue; queue.wait_in_warp(); queue.release_in_thread()) {
         const Tile& tile = queue.current();
         for (Steps steps(call.problem, tile); steps.left > 0; steps.advance(tile), ring.advance()) {
-            Statistics loaded[PER_LANE];
-            UNROLL for (int i = 0; i < PER_LANE; i++) {
-                loaded[i] = load_statistics(call.tensors.statistics, tile.sequence, steps.head, tile.columns, steps.column() + 32 * i + lane());
-            }
+            const int first = steps.column() + lane(), count = tile.columns.count - first;
+            const float2* source = reinterpret_cast<const float2*>(row_address(call.tensors.statistics, tile.sequence, tile.columns.start + first, steps.head));
             ring.wait_empty();
-            float* stage = shared_pointer<float>(ring.offset());
-            UNROLL for (int i = 0; i < PER_LANE; i++) {
-                const int column = 32 * i + lane();
-                if (column < COLUMNS) stage[column] = loaded[i].lse, stage[COLUMNS + column] = loaded[i].delta;
+            float* stage = shared_pointer<float>(ring.offset()) + lane();
+            UNROLL for (int column = 0; column < COLUMNS; column += 32) {
+                if (column + 32 > COLUMNS && column + lane() >= COLUMNS) break;
+                const float2 pair = column < count ? __ldg(source + column) : float2{INF, 0.f};
+                stage[column] = pair.x, stage[COLUMNS + column] = pair.y;
             }
             ring.full().arrive();
         }
@@ -206,8 +204,8 @@ KERNEL(const __grid_constant__ HopperBackward call) {
         if (KEY_MAJOR && role == 3) return stream_statistics(call);
         if (!is_elected_lane()) return;
         if (role == 0) load_rows(call);
-        if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, KEY_MAJOR ? call.q : call.k, ColumnHeads());
-        if (role == 2) stream_columns<VALUE_WIDTH, false>(call.problem, KEY_MAJOR ? call.d_out : call.v, ColumnValues());
+        else if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, KEY_MAJOR ? call.q : call.k, ColumnHeads());
+        else if (role == 2) stream_columns<VALUE_WIDTH, false>(call.problem, KEY_MAJOR ? call.d_out : call.v, ColumnValues());
     } else {
         become_computer();
         Differentiator(call, role - 4).run();

@@ -2,7 +2,7 @@
 
 use onchip_plan::Type;
 
-use super::roles::{GROUP_ROWS, Shape, dev_shape, ring, shape, tile, widths};
+use super::roles::{GROUP_ROWS, Shape, ring, shape, tile, widths};
 use crate::backend::cuda::pass::{Candidate, Pass, Request, option_registers};
 use crate::backend::cuda::program::{Declarations, Source};
 use crate::error::Result;
@@ -51,9 +51,8 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let pass = |sums: Sums| {
         request.first_fit(
             sums.name,
-            dev_shape(&sums.name.replace(", ", ""))
+            SHAPES
                 .into_iter()
-                .chain(SHAPES)
                 .filter(|shape| !(sums.head && sums.value) || shape.columns <= MAX_COLUMNS_FOR_BOTH)
                 .map(|shape| candidate(request.spec, sums, shape)),
         )
@@ -63,9 +62,6 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     match pass(KEYS_AND_VALUES) {
         Ok(both) if both.tiling.columns >= 32 => passes.push(both),
         _ => passes.extend([pass(KEYS)?, pass(VALUES)?]),
-    }
-    if let Some(only) = crate::backend::cuda::dev::knob("only") {
-        return Ok(vec![passes.remove(only[0])]);
     }
     Ok(passes)
 }
@@ -77,10 +73,9 @@ fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
         if sums.key_major { ["k", "v", "q", "d_out"] } else { ["q", "d_out", "k", "v"] };
     let row_value_width = if sums.head { value_width } else { 0 };
     let statistics_bytes = if sums.key_major { 2 * size_of::<f32>() * columns } else { 0 };
-    let row_stages = groups * crate::backend::cuda::dev::knob("qs").map_or(1, |k| k[0]);
     let buffers = [
-        ring(row_heads, tile(spec, GROUP_ROWS, head_width), row_stages),
-        ring(row_values, tile(spec, GROUP_ROWS, row_value_width), row_stages),
+        ring(row_heads, tile(spec, GROUP_ROWS, head_width), groups),
+        ring(row_values, tile(spec, GROUP_ROWS, row_value_width), groups),
         ring(column_heads, tile(spec, columns, head_width), stages[0]),
         ring(column_values, tile(spec, columns, value_width), stages[1]),
         ring("statistics", Type::bytes(statistics_bytes as u64), stages[0]),

@@ -26,7 +26,6 @@ template <bool FP8> struct Attender {
     INLINE Attender(const HopperForward& call, int computing_warp)
         : call(call), turn(computing_warp / 4), row_in_tile(16 * computing_warp) {
         queries.advance(turn.group);
-        clear(out);
     }
 
     // Where in its tile the warpgroup is.
@@ -76,9 +75,8 @@ template <bool FP8> struct Attender {
         }
         softmax.weigh(call.problem, place.scores, s, place.row, place.column, defers ? place.factor : 1.f);
         if constexpr (HAS_BLOCK_BEFORE) {
-#ifdef X_SPLIT
-            finish_before_waiting(softmax.sum[0] + softmax.sum[1], values);
-#endif
+            // The plain 16-bit kernel is quicker with the order left to the assembler.
+            if constexpr (FP8 || BIAS || MASK) finish_before_waiting(softmax.sum[0] + softmax.sum[1], values);
             await_values();
             pin(s);
         }
@@ -91,32 +89,41 @@ template <bool FP8> struct Attender {
         finished.finish(call.problem, call.outputs, tile, out, tile.first_row + row_in_tile, 0, factor(2, tile));
     }
 
-    INLINE void run() {
-        TileQueue queue;
-        if (!queue.wait_in_warp()) return turn.finish();
-        Place place = enter(queue.current());
-        step<false>(place);
-        while (true) {
-            while (place.column > place.last_column) {
-                place.column -= COLUMNS;
-                step<true>(place);
-                softmax.rescale(out);
-                if constexpr (FP8) promoted.after_block(out, softmax);
-            }
-            TileQueue next = queue;
-            next.advance();
-            if (!next.wait_in_warp()) break;
-            const Softmax finished = softmax;
-            softmax = Softmax();
-            place = enter(next.current());
+    INLINE void finish_blocks(Place& place) {
+        while (place.column > place.last_column) {
+            place.column -= COLUMNS;
             step<true>(place);
-            write(finished, queue.current());
-            queue.release_in_thread();
-            clear(out);
+            softmax.rescale(out);
+            if constexpr (FP8) promoted.after_block(out, softmax);
         }
-        start_values();
-        await_values();
-        write(softmax, queue.current());
+    }
+
+    INLINE void run() {
+        // Running on takes a third copy of the softmax, which these options make slow to compile.
+        constexpr bool RUNS_ON = !(BIAS || MASK || DROPOUT);
+        for (TileQueue queue; queue.wait_in_warp(); queue.release_in_thread()) {
+            Place place = enter(queue.current());
+            softmax = Softmax();
+            clear(out);
+            step<false>(place);
+            while (true) {
+                finish_blocks(place);
+                TileQueue next = queue;
+                next.advance();
+                if (!RUNS_ON || !next.wait_in_warp()) break;
+                const Softmax finished = softmax;
+                softmax = Softmax();
+                place = enter(next.current());
+                step<true>(place);
+                write(finished, queue.current());
+                queue.release_in_thread();
+                clear(out);
+            }
+            start_values();
+            await_values();
+            write(softmax, queue.current());
+            if (RUNS_ON) break;
+        }
         turn.finish();
     }
 };
@@ -147,9 +154,9 @@ KERNEL(const __grid_constant__ HopperForward call) {
         become_loader();
         if (!is_elected_lane()) return;
         if (role == 0) load_queries(call);
-        if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, call.k, KeyRing());
-        if (role == 2 && FP8_PRODUCTS) stream_value_blocks(call.problem, call.value_blocks, ValueRing());
-        if (role == 2 && !FP8_PRODUCTS) stream_columns<VALUE_WIDTH, false>(call.problem, call.v, ValueRing());
+        else if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, call.k, KeyRing());
+        else if (role == 2 && FP8_PRODUCTS) stream_value_blocks(call.problem, call.value_blocks, ValueRing());
+        else if (role == 2) stream_columns<VALUE_WIDTH, false>(call.problem, call.v, ValueRing());
     } else {
         become_computer();
         Attender<FP8_PRODUCTS>(call, role - 4).run();

@@ -2,7 +2,7 @@
 
 use onchip_plan::{Buffer, Type};
 
-use super::roles::{GROUP_ROWS, Shape, dev_shape, ring, shape, tile, widths};
+use super::roles::{GROUP_ROWS, Shape, ring, shape, tile, widths};
 use crate::backend::cuda::pass::{Candidate, Job, Pass, Request, Tiling, option_registers};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::error::Result;
@@ -32,10 +32,9 @@ const SHAPES: [Shape; 9] = [
     shape(2, 32, [2, 2], false),
 ];
 
-/// FP8 products are so quick that the softmax needs three warpgroups to keep up.
-const FP8_SHAPES: [Shape; 6] = [
-    shape(3, 128, [3, 3], false),
-    shape(3, 96, [3, 3], false),
+/// FP8 products are so quick that what each block costs beyond them counts most.
+const FP8_SHAPES: [Shape; 5] = [
+    shape(2, 192, [2, 2], false),
     shape(2, 128, [3, 3], false),
     shape(2, 96, [2, 2], false),
     shape(2, 64, [2, 2], false),
@@ -45,10 +44,7 @@ const FP8_SHAPES: [Shape; 6] = [
 pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let spec = request.spec;
     let shapes = if spec.fp8_queries { &FP8_SHAPES[..] } else { &SHAPES };
-    let attend = request.first_fit(
-        "out",
-        dev_shape("f").iter().chain(shapes).map(|&shape| candidate(spec, shape)),
-    )?;
+    let attend = request.first_fit("out", shapes.iter().map(|&shape| candidate(spec, shape)))?;
     if !spec.fp8_queries {
         return Ok(vec![attend]);
     }
@@ -76,11 +72,7 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         false => tile(spec, shape.columns, value_width).into(),
     };
     let buffers = [
-        ring(
-            "q",
-            tile(spec, GROUP_ROWS, head_width),
-            shape.groups * crate::backend::cuda::dev::knob("qs").map_or(1, |k| k[0]),
-        ),
+        ring("q", tile(spec, GROUP_ROWS, head_width), shape.groups),
         ring("k", tile(spec, shape.columns, head_width), shape.stages[0]),
         ring("v", values, shape.stages[1]),
     ];
@@ -101,9 +93,6 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         + weights
         + held
         + option_registers(spec, scores);
-    let declarations = Declarations::default().int(
-        "PROMOTE_EVERY",
-        crate::backend::cuda::dev::knob("every").map_or(PROMOTED_KEYS / shape.columns, |k| k[0]),
-    );
+    let declarations = Declarations::default().int("PROMOTE_EVERY", PROMOTED_KEYS / shape.columns);
     shape.candidate(spec, SOURCE, false, declarations, buffers, registers)
 }

@@ -19,7 +19,9 @@ struct TileQueue : RING(TILES) {
     INLINE bool wait_in_warp() const { return uniform(wait_for_tile()); }
 };
 
-// Completes a phase when the loads of a tile are nearly all under way. Picking the next tile no sooner
+constexpr int LOOKAHEAD = 2;
+
+// Completes a phase when only LOOKAHEAD blocks of a tile are left to load. Picking the next tile no sooner
 // keeps the blocks level.
 INLINE Barrier tile_nearly_loaded() { return {shared_address(NEARLY_LOADED_OFFSET)}; }
 
@@ -109,13 +111,17 @@ struct Turn {
         if (group == GROUPS - 1) pass();
     }
 
+    // A barrier's number is spelled out, or it would keep a register.
     INLINE void take() const {
-        if constexpr (TAKES_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+        UNROLL for (int own = 0; own < GROUPS && TAKES_TURNS; own++) {
+            if (group == own) asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory");
+        }
     }
 
     INLINE void pass() const {
-        const int next = group == GROUPS - 1 ? 0 : group + 1;
-        if constexpr (TAKES_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
+        UNROLL for (int own = 0; own < GROUPS && TAKES_TURNS; own++) {
+            if (group == own) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (own + 1) % GROUPS) : "memory");
+        }
     }
 
     // Leaves no barrier half reached.

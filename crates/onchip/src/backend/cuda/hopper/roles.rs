@@ -41,10 +41,6 @@ pub(super) const fn shape(
     Shape { groups, columns, stages, rows_in_registers }
 }
 
-pub(super) fn dev_shape(name: &str) -> Option<Shape> {
-    crate::backend::cuda::dev::knob(name).map(|k| shape(k[0], k[1], [k[2], k[3]], k[4] != 0))
-}
-
 /// The widths of q and k, and of v and out, in whole steps of `wgmma`.
 pub(super) fn widths(spec: &AttentionSpec) -> [usize; 2] {
     [
@@ -71,14 +67,11 @@ pub(super) fn tile(spec: &AttentionSpec, height: usize, width: usize) -> Tensor 
 
 impl Shape {
     /// Registers for the loading warpgroup and for each computing one, out of what the block starts with.
-    fn registers(self, packed_keys: bool) -> (usize, usize) {
-        if let Some(k) = crate::backend::cuda::dev::knob("regs") {
-            return (k[0], k[1]);
-        }
+    fn registers(self, packed: bool) -> (usize, usize) {
         match self.groups {
             3 => (32, 160),
-            // Finding a packed tile of keys is the one job that the loader cannot do in 24.
-            _ if packed_keys => (40, 232),
+            // Finding a packed tile takes the loader more than 24.
+            _ if packed => (40, 232),
             _ => (24, 240),
         }
     }
@@ -94,7 +87,7 @@ impl Shape {
     ) -> Candidate {
         let Self { groups, columns, stages, rows_in_registers } = self;
         let [head_width, value_width] = widths(spec);
-        let (loader_registers, computer_registers) = self.registers(spec.packed && key_major);
+        let (loader_registers, computer_registers) = self.registers(spec.packed);
         // With narrow heads the backward pass is short of arithmetic, not of order.
         let takes_turns = !spec.backward || head_width > PANEL_COLUMNS;
         buffers.extend(ring("tiles", Type::bytes(TILE_BYTES), QUEUED_TILES));
@@ -105,11 +98,7 @@ impl Shape {
             .int("HEAD_WIDTH", head_width)
             .int("VALUE_WIDTH", value_width)
             .flag("ROWS_IN_REGISTERS", rows_in_registers)
-            .flag(
-                "TAKES_TURNS",
-                crate::backend::cuda::dev::knob("turns").map_or(takes_turns, |k| k[0] != 0),
-            )
-            .int("LOOKAHEAD", crate::backend::cuda::dev::knob("ahead").map_or(2, |k| k[0]))
+            .flag("TAKES_TURNS", takes_turns)
             .int("LOADER_REGISTERS", loader_registers)
             .int("COMPUTER_REGISTERS", computer_registers);
         let products = BTreeSet::from([columns, head_width, value_width]);
@@ -124,10 +113,7 @@ impl Shape {
                 all.text(wgmma::wrappers(input_dtype(spec), width))
             }),
             buffers,
-            registers: (
-                if crate::backend::cuda::dev::knob("any").is_some() { 0 } else { registers },
-                computer_registers,
-            ),
+            registers: (registers, computer_registers),
         }
     }
 }

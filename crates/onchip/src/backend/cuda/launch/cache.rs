@@ -6,6 +6,7 @@ use super::queue::Queue;
 use super::splits::{Splits, Workload};
 use crate::backend::cuda::parameters::{
     self, CacheAttention, CacheOutputs, CacheTensor, Pages, Pointer, Rotation, Strided,
+    TurnedCacheAttention,
 };
 use crate::backend::cuda::pass::{CHUNK_BYTES, Pass};
 use crate::backend::cuda::runtime::Function;
@@ -55,16 +56,13 @@ pub(super) fn attend(
 
     let width = inputs.spec.value_dim.next_multiple_of(KvFormat::BLOCK);
     let out_rows = call.out.count() / inputs.spec.value_dim;
-    let mut splits = Splits::choose(&Workload {
+    let splits = Splits::choose(&Workload {
         tiles: tiles.saturating_mul(slices),
         resident_blocks: queue.stream.gpu.multiprocessors * pass.program.block.resident,
         keys: sizes.keys,
         partial_bytes: out_rows.saturating_mul(width * size_of::<f32>()),
         batch_invariant: inputs.spec.batch_invariant,
     });
-    if let Some(n) = queue.kernels.dev_knob("splits") {
-        splits = Splits { count: n, keys: 256 };
-    } // DEV
     let problem = problem(inputs, queue.stream.gpu);
     let partials = if splits.count > 1 { out_rows * splits.count } else { 0 };
     let outputs = CacheOutputs {
@@ -90,13 +88,21 @@ pub(super) fn attend(
         tokens_per_tile: tokens_per_tile as i32,
         split_keys: splits.keys as i32,
         zero: Pointer::new(queue.stream.gpu.blank),
-        rope: rotation(serving.and_then(|serving| serving.rope.as_ref())),
     };
-    queue.launch(function, [tiles.saturating_mul(splits.count), slices], &parameters)?;
+    let grid = [tiles.saturating_mul(splits.count), slices];
+    match serving.and_then(|serving| serving.rope.as_ref()) {
+        None => queue.launch(function, grid, &parameters),
+        rope => queue.launch(
+            function,
+            grid,
+            &TurnedCacheAttention { call: parameters, rope: rotation(rope) },
+        ),
+    }?;
     let join_blocks =
         if splits.count > 1 { (out_rows * width / KvFormat::BLOCK).div_ceil(WARPS) } else { 0 };
     // Loaded even when it is not needed, so that a longer table never causes a compile.
-    queue.launch_support(Support::JoinSplits, join_blocks, &outputs)
+    let join = queue.kernels.support(Support::JoinSplits)?.starting_early(queue.stream.gpu);
+    queue.launch(join, [join_blocks, 1], &outputs)
 }
 
 pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {

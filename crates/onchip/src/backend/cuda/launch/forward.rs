@@ -27,7 +27,7 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
     let out = queue.output(&call.out);
     let outputs =
         ForwardOutputs { out: out.rows, lse: call.lse.as_ref().map(per_query).unwrap_or_default() };
-    let problem = problem(inputs, queue.stream.gpu);
+    let gpu = queue.stream.gpu;
     let offsets = queue.offsets(inputs)?;
     let mut value_blocks = ValueBlocks::default();
     for entry @ (pass, _) in &variant.passes {
@@ -39,16 +39,22 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
                 queue.launch(
                     function,
                     grid,
-                    &TransposeValues { v: rows(&v), problem, schedule, blocks: value_blocks },
+                    &TransposeValues {
+                        v: rows(&v),
+                        problem: problem(inputs, gpu),
+                        schedule,
+                        blocks: value_blocks,
+                    },
                 )?;
             }
+            _ if queue.is_dry() => {}
             Job::Hopper => {
                 let (columns, packed) = (pass.tiling.columns, inputs.spec.packed);
                 let parameters = HopperForward {
                     q: queue.tensor_map(&q, GROUP_ROWS, packed)?,
                     k: queue.tensor_map(&k, columns, packed)?,
                     v: queue.tensor_map(&v, columns, packed)?,
-                    problem,
+                    problem: problem(inputs, gpu),
                     schedule,
                     outputs,
                     value_blocks,
@@ -64,7 +70,7 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
                 queue.launch(
                     function,
                     grid,
-                    &MmaForward { q, k, v, problem, schedule, outputs },
+                    &MmaForward { q, k, v, problem: problem(inputs, gpu), schedule, outputs },
                 )?;
             }
         }

@@ -75,10 +75,8 @@ fn pass(request: &Request<'_>, computes: &'static str, kernel: Kernel) -> Result
     // Large tiles only make the code longer without tensor cores, and leave a small bias too few blocks.
     let most_rows =
         if request.spec.dtype == DType::F32 || kernel == Kernel::Bias { 64 } else { usize::MAX };
-    let dev = crate::backend::cuda::dev::knob("b").map(|k| shape(k[0], k[1], k[2], k[3]));
-    let shapes = dev
+    let shapes = SHAPES
         .into_iter()
-        .chain(SHAPES)
         .filter(|shape| shape.rows <= most_rows && (kernel != Kernel::Bias || shape.stages == 1));
     request.first_fit(computes, shapes.map(|shape| candidate(request.spec, kernel, shape)))
 }
@@ -164,24 +162,13 @@ fn candidate(spec: &AttentionSpec, kernel: Kernel, shape: Shape) -> Candidate {
         source,
         job,
         tiling,
-        block: Block {
-            threads: warps * WARP_THREADS,
-            resident: crate::backend::cuda::dev::knob("resident")
-                .map_or(RESIDENT_WARPS / warps, |k| k[0]),
-        },
+        block: Block { threads: warps * WARP_THREADS, resident: RESIDENT_WARPS / warps },
         traits: format!("{warps} warps, {stages} {}", if stages == 1 { "stage" } else { "stages" }),
         declarations: shares
             .into_iter()
             .fold(declarations, |all, (name, share)| share.declare(name, all)),
         buffers,
-        registers: (
-            if crate::backend::cuda::dev::knob("any").is_some() {
-                0
-            } else {
-                FIXED_REGISTERS + registers
-            },
-            MAX_REGISTERS,
-        ),
+        registers: (FIXED_REGISTERS + registers, MAX_REGISTERS),
     }
 }
 

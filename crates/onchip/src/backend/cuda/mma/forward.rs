@@ -62,9 +62,7 @@ const F32_SHAPES: [Shape; 5] = [
 
 pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
     let shapes = if request.spec.dtype == DType::F32 { &F32_SHAPES[..] } else { &SHAPES };
-    let dev =
-        crate::backend::cuda::dev::knob("f").map(|k| shape(k[0], k[1], k[2], k[3], k[4] != 0));
-    request.first_fit("out", dev.iter().chain(shapes).map(|&shape| candidate(request.spec, shape)))
+    request.first_fit("out", shapes.iter().map(|&shape| candidate(request.spec, shape)))
 }
 
 fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
@@ -100,9 +98,6 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
             .int("VALUE_WIDTH", value_width)
             .flag("ROWS_IN_REGISTERS", rows_in_registers),
         buffers,
-        registers: (
-            if crate::backend::cuda::dev::knob("any").is_some() { 0 } else { registers },
-            MAX_REGISTERS,
-        ),
+        registers: (registers, MAX_REGISTERS),
     }
 }

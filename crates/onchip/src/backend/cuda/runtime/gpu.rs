@@ -44,6 +44,17 @@ pub(crate) struct Function {
     pub(super) handle: sys::CUfunction,
     pub(super) threads: u32,
     pub(super) shared_bytes: u32,
+    pub(super) starts_early: bool,
+}
+
+impl Function {
+    /// Lets a kernel that waits by itself for the one before it start before that one ends, where the card can.
+    pub fn starting_early(self, gpu: &Gpu) -> Self {
+        // Earlier drivers cannot capture such a launch.
+        let can = gpu.target.compute_capability() >= Some((9, 0))
+            && driver::version().is_ok_and(|version| version >= (12, 3));
+        Self { starts_early: can, ..self }
+    }
 }
 
 // SAFETY: as for `Gpu`; modules are never unloaded.
@@ -161,7 +172,7 @@ impl Gpu {
                 output(|function| call!(cuModuleGetFunction(function, module, entry.as_ptr())))?;
             let most_shared = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(cuFuncSetAttribute(handle, most_shared, shared_bytes as i32))?;
-            Ok(Function { handle, threads, shared_bytes })
+            Ok(Function { handle, threads, shared_bytes, starts_early: false })
         })
     }
 }

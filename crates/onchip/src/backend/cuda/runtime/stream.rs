@@ -51,24 +51,29 @@ impl Stream {
         grid: [u32; 2],
         parameters: &P,
     ) -> Result<()> {
-        let Function { handle, threads, shared_bytes } = function;
+        let Function { handle, threads, shared_bytes, starts_early } = function;
         let mut arguments = [ptr::from_ref(parameters).cast_mut().cast()];
         let [x, y] = grid;
-        // SAFETY: the caller vouches for the argument, which the driver copies before it returns.
+        // SAFETY: the caller vouches for the argument, which the driver copies before it returns. An attribute of
+        // all zeros is valid.
         unsafe {
-            call!(cuLaunchKernel(
-                handle,
-                x,
-                y,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                self.handle,
-                arguments.as_mut_ptr(),
-                null_mut()
-            ))
+            let mut attribute: sys::CUlaunchAttribute = std::mem::zeroed();
+            attribute.id =
+                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attribute.value.programmaticStreamSerializationAllowed = 1;
+            let launch = sys::CUlaunchConfig {
+                gridDimX: x,
+                gridDimY: y,
+                gridDimZ: 1,
+                blockDimX: threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: shared_bytes,
+                hStream: self.handle,
+                attrs: &raw mut attribute,
+                numAttrs: starts_early.into(),
+            };
+            call!(cuLaunchKernelEx(&raw const launch, handle, arguments.as_mut_ptr(), null_mut()))
         }
     }
 

@@ -1,12 +1,16 @@
 //! The descriptions through which TMA reads a tensor.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+
 use cudarc::driver::sys;
 
 use super::driver::{call, output};
 use crate::error::Result;
 
 /// A tensor with contiguous rows, read in boxes of one panel's width under the 128-byte swizzle.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TiledTensor {
     pub address: u64,
     /// 4 or 5.
@@ -20,7 +24,27 @@ pub(crate) struct TiledTensor {
     pub single_bytes: bool,
 }
 
-pub(crate) fn encode(tensor: &TiledTensor) -> Result<[u64; 16]> {
+type Map = [u64; 16];
+
+thread_local! {
+    /// A model's layers use the same few addresses over and over, and a map depends on nothing but its tensor.
+    static RECENT: RefCell<VecDeque<(TiledTensor, Map)>> = const { RefCell::new(VecDeque::new()) };
+}
+const REMEMBERED: usize = 16;
+
+pub(crate) fn encode(tensor: &TiledTensor) -> Result<Map> {
+    RECENT.with_borrow_mut(|recent| {
+        if let Some((_, map)) = recent.iter().find(|(known, _)| known == tensor) {
+            return Ok(*map);
+        }
+        let map = ask_driver(tensor)?;
+        recent.truncate(REMEMBERED - 1);
+        recent.push_front((*tensor, map));
+        Ok(map)
+    })
+}
+
+fn ask_driver(tensor: &TiledTensor) -> Result<Map> {
     let box_size = [tensor.box_size[0], tensor.box_size[1], 1, 1, 1];
     let element = match tensor.single_bytes {
         true => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,

@@ -5,8 +5,9 @@ KERNEL(const __grid_constant__ CacheOutputs outputs) {
     const u32 blocks = outputs.width / BLOCK, heads = outputs.out.last[2] + 1, tokens = outputs.out.last[1] + 1;
     const u32 item = blockIdx.x * (THREADS / 32) + warp(), row = item / blocks;
     const int column = item % blocks * BLOCK + lane(), head = row % heads, token = row / heads % tokens, batch = row / heads / tokens;
-    if (batch > outputs.out.last[0]) return;
     const i64 first = first_partial(outputs, batch, token, head);
+    await_previous_kernel();
+    if (batch > outputs.out.last[0]) return;
 
     // Many loads go out at once, since their wait is nearly all of this kernel's time.
     constexpr int AT_ONCE = 32;
