@@ -35,6 +35,7 @@ mod kernels;
 mod lookahead;
 mod math;
 mod product;
+pub mod quantize;
 mod rope;
 mod simd;
 mod stream;

@@ -27,6 +27,7 @@ mod kv_cache;
 mod ops;
 mod spec;
 mod tensor;
+mod weights;
 
 pub use buffer::Buffer;
 pub use device::{Device, DeviceId};
@@ -38,8 +39,13 @@ pub use ops::append::KvAppend;
 pub use ops::attention::{
     Attention, AttentionBackward, AttentionGradients, AttentionResult, GradientsMut, OutputsMut,
 };
+pub use ops::layer::{
+    Elementwise, LayerNorm, Linear, MatMul, NormResult, RmsNorm, Rotate, Softmax, Weights,
+};
 pub use ops::merge::{Merge, MergeResult};
 pub use spec::{
-    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report, Rope, RopeScaling, RopeValue, Yarn,
+    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report, Rope, RopeScaling,
+    RopeValue, Tiles, WeightFormat, Yarn,
 };
 pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};
+pub use weights::QuantizedWeights;

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use onchip_plan::Target;
 
-use crate::error::Result;
+use crate::error::{Error, Result, error};
 use crate::spec::call::{Action, Backward, Forward, Merge};
 use crate::spec::serving::{Append, Transfer};
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, Report};
+use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, QuantizedMatrix, Report, layer};
 use crate::tensor::{DType, Location};
 
 /// One device with one ordered queue.
@@ -44,6 +44,38 @@ pub(crate) trait Backend: Send + Sync {
     /// Returns the bytes of scratch memory that it needs.
     fn append(&self, call: &Append, action: Action) -> Result<usize>;
     fn transfer(&self, call: &Transfer) -> Result<()>;
+
+    fn matmul(&self, _call: &layer::MatMul, _action: Action) -> Result<Report> {
+        Err(lacks(self.location(), "matrix products"))
+    }
+    fn quantized_linear(&self, _call: &layer::QuantizedLinear, _action: Action) -> Result<Report> {
+        Err(lacks(self.location(), "quantised weights"))
+    }
+    /// The matrix's codes, scales and zero points, laid out for `quantized_linear`. The layout may depend on
+    /// the location but not on the device's options: weights move freely between devices of one location.
+    fn pack_weights(&self, _matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
+        Err(lacks(self.location(), "quantised weights"))
+    }
+    /// Undoes `pack_weights`, into a matrix of zeros that has the right shape and format.
+    fn unpack_weights(&self, _packed: &[u8], _matrix: &mut QuantizedMatrix) -> Result<()> {
+        Err(lacks(self.location(), "quantised weights"))
+    }
+    fn norm(&self, _call: &layer::Norm, _action: Action) -> Result<Report> {
+        Err(lacks(self.location(), "norms"))
+    }
+    fn softmax(&self, _call: &layer::Softmax, _action: Action) -> Result<Report> {
+        Err(lacks(self.location(), "softmax"))
+    }
+    fn rotate(&self, _call: &layer::Rotate, _action: Action) -> Result<Report> {
+        Err(lacks(self.location(), "RoPE outside attention"))
+    }
+    fn elementwise(&self, _call: &layer::Elementwise, _action: Action) -> Result<Report> {
+        Err(lacks(self.location(), "elementwise operations"))
+    }
+}
+
+fn lacks(location: Location, what: &str) -> Error {
+    error!(Unsupported, "{location} has no kernels for {what}; use another device")
 }
 
 /// Bytes that a back end owns. Ranges are checked by the caller.

@@ -3,6 +3,7 @@
 mod addressing;
 pub(crate) mod append;
 pub(crate) mod attention;
+pub(crate) mod layer;
 pub(crate) mod merge;
 mod offsets;
 mod operand;

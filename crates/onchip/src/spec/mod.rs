@@ -3,16 +3,21 @@
 mod attention;
 pub(crate) mod call;
 mod device;
+pub(crate) mod layer;
+mod quantized;
 mod report;
 mod rope;
 mod rope_config;
 mod rope_scaling;
 pub(crate) mod serving;
+mod tiles;
 
 pub use attention::AttentionSpec;
 pub use device::{Ceilings, DeviceInfo, DeviceOptions};
+pub use quantized::{QuantizedMatrix, WeightFormat};
 pub(crate) use report::KernelInfo;
 pub use report::Report;
 pub use rope::Rope;
 pub use rope_config::RopeValue;
 pub use rope_scaling::{RopeScaling, Yarn};
+pub use tiles::Tiles;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::DType;
 use crate::error::{Result, ensure, error};
 
-const MAX_RANK: usize = 6;
+pub(crate) const MAX_RANK: usize = 6;
 /// Bounds every count and offset, so that later arithmetic on them cannot overflow.
 const MAX_ELEMENTS: usize = (isize::MAX >> 4) as usize;
 
@@ -147,6 +147,40 @@ impl Layout {
         Ok((layout, if range.is_empty() { 0 } else { range.start as isize * self.strides[axis] }))
     }
 
+    /// The same elements, in row-major order, under another shape.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let mut layout = Self::dense(shape)?;
+        ensure!(
+            layout.count() == self.count(),
+            InvalidInput,
+            "cannot reshape {:?} to {shape:?}; give a shape of {} elements",
+            self.shape(),
+            self.count()
+        );
+        if self.count() == 0 {
+            return Ok(layout);
+        }
+        // New axes are cut, finest first, from a run of evenly spaced elements, which grows as needed.
+        let (mut old, mut run, mut step) = (self.long_axes().rev(), 1_usize, 1);
+        for (stride, &size) in layout.strides.iter_mut().zip(shape).rev() {
+            while !run.is_multiple_of(size) {
+                let next = old.next().filter(|next| run == 1 || next.1 == step * run as isize);
+                let (old_size, old_stride) = next.ok_or_else(|| {
+                    error!(
+                        InvalidInput,
+                        "shape {:?} with strides {:?} cannot be read as {shape:?}; copy it to row-major memory first",
+                        self.shape(),
+                        self.strides()
+                    )
+                })?;
+                (run, step) = (run * old_size, if run == 1 { old_stride } else { step });
+            }
+            *stride = step;
+            (run, step) = (run / size, step * size as isize);
+        }
+        Ok(layout)
+    }
+
     /// The axes whose stride matters.
     fn long_axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> {
         self.shape()
@@ -166,6 +200,20 @@ mod tests {
         assert_eq!(Layout::strided(&[3, 4], &[-4, 1]).unwrap().span(), -8..4);
         assert_eq!(Layout::strided(&[3, 4], &[0, 0]).unwrap().span(), 0..1);
         assert_eq!(Layout::dense(&[3, 0, 2]).unwrap().span(), 0..0);
+    }
+
+    #[test]
+    fn reshaping_keeps_each_element_in_its_place() {
+        let strides = |shape: &[usize], strides: &[isize], new: &[usize]| {
+            let layout = Layout::strided(shape, strides).unwrap().reshape(new);
+            layout.ok().map(|layout| layout.strides().to_vec())
+        };
+        assert_eq!(strides(&[5, 6], &[10, 1], &[5, 3, 2]), Some(vec![10, 2, 1]));
+        assert_eq!(strides(&[2, 3], &[-6, -2], &[3, 2]), Some(vec![-4, -2]));
+        assert_eq!(strides(&[4, 1, 3], &[0, 7, 0], &[12]), Some(vec![0]));
+        assert_eq!(strides(&[5, 6], &[10, 1], &[30]), None);
+        assert_eq!(strides(&[2, 3], &[1, 2], &[3, 2]), None);
+        assert_eq!(strides(&[2, 3], &[3, 1], &[7]), None);
     }
 
     #[test]

@@ -7,5 +7,5 @@ mod view;
 
 pub use dtype::{DType, Element};
 pub use kv::{Kv, KvFormat, KvView, KvViewMut};
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Layout, MAX_RANK};
 pub use view::{Location, View, ViewMut};

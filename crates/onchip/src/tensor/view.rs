@@ -125,6 +125,13 @@ impl<'a> View<'a> {
         Ok(self.moved(offset, layout))
     }
 
+    /// Reads the same elements, in row-major order, under another shape.
+    ///
+    /// An axis can always be split. Axes can be joined only where there is no gap between them.
+    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+        Ok(Self { layout: self.layout.reshape(shape)?, ..self })
+    }
+
     /// Reads a row-major view with another shape and strides, starting `offset` elements in.
     pub fn as_strided(self, offset: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
         ensure!(
@@ -230,6 +237,11 @@ impl<'a> ViewMut<'a> {
     /// See [`View::narrow`].
     pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
         Self::exclusive(self.view.narrow(axis, range)?)
+    }
+
+    /// See [`View::reshape`].
+    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+        Ok(Self { view: self.view.reshape(shape)? })
     }
 
     /// See [`View::as_strided`].

@@ -1,0 +1,9 @@
+//! Quantised weights as plain host data, the same for every device.
+
+mod format;
+mod ggml;
+mod matrix;
+mod quantize;
+
+pub use format::WeightFormat;
+pub use matrix::QuantizedMatrix;
