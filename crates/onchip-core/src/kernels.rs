@@ -53,7 +53,7 @@ pub struct Kernels(Family);
 /// Evaluates an expression with `$s` as the instruction set of `$kernels`.
 macro_rules! dispatch {
     ($kernels:expr, |$s:ident| $body:expr) => {
-        match $kernels.0 {
+        match $kernels.family() {
             #[cfg(target_arch = "x86_64")]
             Family::Avx512 => {
                 // SAFETY: whoever made the `Kernels` vouched for the CPU.
@@ -79,6 +79,7 @@ macro_rules! dispatch {
         }
     };
 }
+pub(crate) use dispatch;
 
 impl Kernels {
     /// The kernels that run anywhere.

@@ -32,6 +32,7 @@ mod ceiling;
 
 mod dropout;
 mod kernels;
+pub mod layer;
 mod lookahead;
 mod math;
 mod product;

@@ -63,11 +63,20 @@ impl Grid {
         // Zeros are stored exactly, so padding with them changes no error.
         let values = padded[..weights.len().next_multiple_of(LANES)].as_chunks().0;
         let (scale, zero) = self.search(values);
-        let scale = f16::from_f32(scale);
+        let mut scale = f16::from_f32(scale);
         let inverse = if scale.to_f32() == 0.0 { 0.0 } else { 1.0 / scale.to_f32() };
         for (code, value) in codes.iter_mut().zip(padded) {
             // The low bits of the rounded sum are the code.
             *code = (self.steps(value * inverse, zero) + zero + ROUNDER).to_bits() as i8;
+        }
+        // A weight close to the largest float must not come back as an infinity.
+        let ceiling = f32::MAX * self.inverse_multiplier;
+        if ceiling < f16::MAX.to_f32_const() {
+            let farthest =
+                codes.iter().map(|&code| (f32::from(code) - zero).abs()).fold(0.0, larger);
+            while scale.to_f32().abs() * farthest > ceiling {
+                scale = f16::from_bits(scale.to_bits() - 1);
+            }
         }
         (scale, zero as i8)
     }

@@ -85,7 +85,7 @@ elements!(f32 => F32, f16 => F16, bf16 => BF16, bool => Mask);
 /// # Safety
 /// `LANES` elements at `from` must be readable.
 #[inline(always)]
-unsafe fn read_vector<S: Simd, E: Element>(s: S, from: *const E) -> S::Vector {
+pub(crate) unsafe fn read_vector<S: Simd, E: Element>(s: S, from: *const E) -> S::Vector {
     // SAFETY: the format is that of `E`, and the caller vouches for the memory.
     unsafe {
         match E::FORMAT {
@@ -170,6 +170,12 @@ impl<'a> Tensor<'a> {
     #[inline(always)]
     pub(crate) fn column_step(&self) -> isize {
         self.steps[2]
+    }
+
+    /// The bytes from one token to the next.
+    #[inline(always)]
+    pub(crate) fn token_step(&self) -> isize {
+        self.steps[0]
     }
 
     /// The same shape, so many elements further on.
@@ -379,7 +385,7 @@ fn mask_term(byte: u8) -> f32 {
 
 /// To the nearest, ties to even. Unlike `half`'s version it has no branch, so loops of it vectorise.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> u16 {
+pub(crate) fn round_to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     ((if value.is_nan() { bits | 1 << 22 } else { rounded }) >> 16) as u16

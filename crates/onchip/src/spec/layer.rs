@@ -7,7 +7,6 @@
 //! Where a call says that no size is 0, that holds when it is to be run; an empty one may still be prepared.
 //! Preparing a call also prepares those that differ from it only in `Norm::sum`, in `Rotate::second` or in
 //! working in place, so none of these may need a kernel of its own.
-#![allow(dead_code)]
 
 use super::call::{Operand, Scratch};
 use super::{Rope, Tiles, WeightFormat};

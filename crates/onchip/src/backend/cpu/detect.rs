@@ -4,6 +4,7 @@
 use std::num::NonZero;
 use std::sync::OnceLock;
 
+use onchip_core::layer::IntegerDots;
 use onchip_core::{Family, Kernels};
 
 /// What could not be read is `None`.
@@ -48,6 +49,23 @@ fn kernels() -> Vec<Kernels> {
     let present = families.into_iter().filter(|&(_, present)| present);
     // SAFETY: the CPU has just been found to have all that each of these needs.
     present.map(|(family, _)| unsafe { Kernels::new(family) }).collect()
+}
+
+/// The best way to multiply bytes that goes with these kernels.
+pub(super) fn integer_dots(kernels: Kernels) -> IntegerDots {
+    let has = |feature: &str| match feature {
+        #[cfg(target_arch = "x86_64")]
+        "avx512bw" => is_x86_feature_detected!("avx512bw"),
+        #[cfg(target_arch = "x86_64")]
+        "avx512vnni" => is_x86_feature_detected!("avx512vnni"),
+        #[cfg(target_arch = "x86_64")]
+        "avxvnni" => is_x86_feature_detected!("avxvnni"),
+        #[cfg(target_arch = "aarch64")]
+        "dotprod" => std::arch::is_aarch64_feature_detected!("dotprod"),
+        _ => false,
+    };
+    // SAFETY: each answer comes from the CPU.
+    unsafe { IntegerDots::new(kernels, has) }
 }
 
 /// Linux's files. Other systems lack them, and so report nothing.

@@ -7,6 +7,7 @@ mod cache;
 mod ceilings;
 mod detect;
 mod forward;
+mod layer;
 mod memory;
 mod merge;
 mod pool;
@@ -26,8 +27,9 @@ use self::tiles::Tiles;
 use super::{Backend, Memory};
 use crate::error::{Result, ensure, error};
 use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
 use crate::spec::serving::{Append, Transfer};
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
+use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report};
 use crate::tensor::{DType, Location};
 
 /// More threads than cores are used if asked for, but only up to this many.
@@ -141,5 +143,38 @@ impl Backend for Cpu {
     fn merge(&self, call: &Merge) -> Result<()> {
         merge::run(self.engine, call);
         Ok(())
+    }
+
+    fn matmul(&self, call: &MatMul, action: Action) -> Result<Report> {
+        layer::product::matmul(self.engine, call, action)
+    }
+
+    fn quantized_linear(&self, call: &QuantizedLinear, action: Action) -> Result<Report> {
+        layer::product::quantized(self.engine, call, action)
+    }
+
+    fn pack_weights(&self, matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
+        layer::weights::pack(matrix)
+    }
+
+    fn unpack_weights(&self, packed: &[u8], matrix: &mut QuantizedMatrix) -> Result<()> {
+        layer::weights::unpack(packed, matrix);
+        Ok(())
+    }
+
+    fn norm(&self, call: &Norm, action: Action) -> Result<Report> {
+        Ok(layer::rows::norm(self.engine, call, action))
+    }
+
+    fn softmax(&self, call: &Softmax, action: Action) -> Result<Report> {
+        Ok(layer::rows::softmax(self.engine, call, action))
+    }
+
+    fn rotate(&self, call: &Rotate, action: Action) -> Result<Report> {
+        Ok(layer::rows::rotate(self.engine, call, action))
+    }
+
+    fn elementwise(&self, call: &Elementwise, action: Action) -> Result<Report> {
+        Ok(layer::rows::elementwise(self.engine, call, action))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::thread::LocalKey;
 
 use onchip_core::Family;
 
@@ -22,9 +23,11 @@ struct Kernel {
     tiles: Tiles,
 }
 
+pub(super) type Names<K> = RefCell<Vec<(K, Arc<KernelInfo>)>>;
+
 thread_local! {
     /// Each thread has its own, so there is no lock to fight over or to inherit in a fork.
-    static NAMES: RefCell<Vec<(Kernel, Arc<KernelInfo>)>> = const { RefCell::new(Vec::new()) };
+    static NAMES: Names<Kernel> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) fn report(
@@ -36,7 +39,16 @@ pub(super) fn report(
     let family = engine.kernels.family();
     let wanted =
         Kernel { family, backward: spec.backward, dtype: spec.dtype, cache: spec.kv_format, tiles };
-    let cached = NAMES.try_with(|names| {
+    Report { kernel: recall(&NAMES, wanted, Kernel::describe), scratch_bytes }
+}
+
+/// The description of a kernel, made now unless this thread has it.
+pub(super) fn recall<K: Copy + PartialEq>(
+    names: &'static LocalKey<Names<K>>,
+    wanted: K,
+    describe: fn(K) -> Arc<KernelInfo>,
+) -> Arc<KernelInfo> {
+    let cached = names.try_with(|names| {
         let mut names = names.borrow_mut();
         if let Some((_, info)) = names.iter().find(|(kernel, _)| *kernel == wanted) {
             return info.clone();
@@ -44,11 +56,11 @@ pub(super) fn report(
         if names.len() == MOST_NAMES {
             names.clear();
         }
-        let info = wanted.describe();
+        let info = describe(wanted);
         names.push((wanted, info.clone()));
         info
     });
-    Report { kernel: cached.unwrap_or_else(|_| wanted.describe()), scratch_bytes }
+    cached.unwrap_or_else(|_| describe(wanted))
 }
 
 impl Kernel {

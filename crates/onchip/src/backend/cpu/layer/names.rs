@@ -1,0 +1,42 @@
+//! Kernel names, formatted once so that a call allocates nothing.
+
+use std::sync::Arc;
+
+use onchip_core::Family;
+use onchip_core::layer::{Blocking, Method};
+
+use crate::backend::cpu::report::{Names, recall};
+use crate::spec::{KernelInfo, Report, WeightFormat};
+use crate::tensor::DType;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kernel {
+    /// Any operation but a product, by name.
+    Rows(&'static str),
+    Floats(DType, Blocking),
+    Codes(WeightFormat, Blocking),
+}
+
+thread_local! {
+    static NAMES: Names<(Family, DType, Kernel)> = const { Names::new(Vec::new()) };
+}
+
+/// `dtype` is that of the first input.
+pub(super) fn report(family: Family, dtype: DType, kernel: Kernel, scratch_bytes: usize) -> Report {
+    Report { kernel: recall(&NAMES, (family, dtype, kernel), describe), scratch_bytes }
+}
+
+fn describe((family, dtype, kernel): (Family, DType, Kernel)) -> Arc<KernelInfo> {
+    let product = |right: String, Blocking { method, rows, columns }| match method {
+        Method::Packed { depth } => format!("packed {dtype} by {right} {rows}x{columns}x{depth}"),
+        Method::Integer(dots) => format!("{} {dtype} by {right} {rows}x{columns}", dots.name()),
+        _ => format!("streamed {dtype} by {right} {rows}x{columns}"),
+    };
+    let work = match kernel {
+        Kernel::Rows(operation) => format!("{operation} {dtype}"),
+        Kernel::Floats(right, blocking) => product(right.to_string(), blocking),
+        Kernel::Codes(right, blocking) => product(right.to_string(), blocking),
+    };
+    let family = family.name();
+    Arc::new(KernelInfo { name: format!("{family} {work}"), family, shared_bytes: None })
+}

@@ -1,0 +1,35 @@
+//! Quantised weights in onchip-core's layout.
+#![allow(unsafe_code)]
+
+use onchip_core::layer::{CodeLayout, PackedCodes};
+
+use crate::error::{Result, error};
+use crate::spec::layer::PackedWeights;
+use crate::spec::{QuantizedMatrix, WeightFormat};
+
+fn layout(format: WeightFormat, shape: [usize; 2]) -> CodeLayout {
+    CodeLayout::new(shape, format.bits(), format.group_size(), format.has_zero_point())
+}
+
+pub(in crate::backend::cpu) fn pack(matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
+    let (layout, mut packed) = (layout(matrix.format(), matrix.shape()), Vec::new());
+    let bytes = layout.bytes();
+    packed.try_reserve_exact(bytes).map_err(|_| {
+        error!(OutOfMemory, "no host memory for {bytes} bytes of weights; use a smaller matrix")
+    })?;
+    packed.resize(bytes, 0);
+    layout.pack(&matrix.codes, &matrix.scales, &matrix.zero_points, &mut packed);
+    Ok(packed)
+}
+
+pub(in crate::backend::cpu) fn unpack(packed: &[u8], matrix: &mut QuantizedMatrix) {
+    let layout = layout(matrix.format(), matrix.shape());
+    layout.unpack(packed, &mut matrix.codes, &mut matrix.scales, &mut matrix.zero_points);
+}
+
+pub(super) fn codes(weights: &PackedWeights) -> PackedCodes<'_> {
+    // SAFETY: these are the bytes of a host buffer that is borrowed for the call.
+    let bytes = unsafe { std::slice::from_raw_parts(weights.bytes.first, weights.bytes.count()) };
+    PackedCodes::new(layout(weights.format, weights.shape), bytes, weights.multiplier)
+        .expect("host weights come from `pack`")
+}
