@@ -113,8 +113,8 @@ impl Device {
     /// The same CUDA device, with its work queued on a stream of the caller's (a `CUstream`).
     ///
     /// # Safety
-    /// `stream` must belong to this device's primary context and outlive the result, its clones and their
-    /// buffers. The caller orders it against any other stream that touches the same memory, the one that
+    /// `stream` must belong to this device's primary context and outlive the result, its clones, their
+    /// buffers and any recording that uses those. The caller orders it against any other stream that touches the same memory, the one that
     /// frees a [`Buffer`](crate::Buffer) included.
     #[allow(unsafe_code)]
     pub unsafe fn on_cuda_stream(&self, stream: *mut std::ffi::c_void) -> Result<Self> {

@@ -25,6 +25,7 @@ mod device;
 mod error;
 mod kv_cache;
 mod ops;
+mod recording;
 mod spec;
 mod tensor;
 mod weights;
@@ -43,6 +44,7 @@ pub use ops::layer::{
     Elementwise, LayerNorm, Linear, MatMul, NormResult, RmsNorm, Rotate, Softmax, Weights,
 };
 pub use ops::merge::{Merge, MergeResult};
+pub use recording::Recording;
 pub use spec::{
     AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report, Rope, RopeScaling,
     RopeValue, Tiles, WeightFormat, Yarn,

@@ -35,6 +35,17 @@ pub(crate) trait Backend: Send + Sync {
     /// How long the device takes over what `work` gives it.
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
     fn measure_ceilings(&self, dtype: DType) -> Result<Ceilings>;
+    fn can_record(&self) -> bool {
+        false
+    }
+    /// Keeps the calls that `work` makes from this thread, instead of running them.
+    fn record(&self, _work: &mut dyn FnMut()) -> Result<Box<dyn Replay>> {
+        let location = self.location();
+        Err(error!(
+            Unsupported,
+            "{location} cannot record calls; ask can_record, and just make them"
+        ))
+    }
 
     /// Gets the kernels of `spec` ready with no call in hand.
     fn warm(&self, spec: &AttentionSpec) -> Result<Report>;
@@ -76,6 +87,11 @@ pub(crate) trait Backend: Send + Sync {
 
 fn lacks(location: Location, what: &str) -> Error {
     error!(Unsupported, "{location} has no kernels for {what}; use another device")
+}
+
+/// Calls that a back end has recorded.
+pub(crate) trait Replay: Send + Sync {
+    fn replay(&self) -> Result<()>;
 }
 
 /// Bytes that a back end owns. Ranges are checked by the caller.

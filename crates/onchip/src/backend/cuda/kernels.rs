@@ -5,6 +5,7 @@ use std::sync::Arc;
 use onchip_plan::Target;
 
 use super::choose::{self, choose};
+use super::layer::{Product, ProductKernel, Streaming};
 use super::lazy::{Lazy, LazyMap};
 use super::pass::{Job, Pass};
 use super::program::Program;
@@ -20,6 +21,14 @@ pub(crate) struct Kernels {
     pub target: Target,
     variants: LazyMap<AttentionSpec, Arc<Variant>>,
     support: LazyMap<Support, Function>,
+    products: LazyMap<Product, Arc<[(ProductKernel, Loadable)]>>,
+    streaming: LazyMap<Streaming, (Arc<KernelInfo>, Function)>,
+}
+
+/// A kernel that is loaded when it is first chosen.
+pub(crate) struct Loadable {
+    pub info: Arc<KernelInfo>,
+    function: Lazy<Function>,
 }
 
 /// The passes that serve one spec.
@@ -37,6 +46,8 @@ impl Kernels {
             target,
             variants: LazyMap::new(),
             support: LazyMap::new(),
+            products: LazyMap::new(),
+            streaming: LazyMap::new(),
         }
     }
 
@@ -67,6 +78,33 @@ impl Kernels {
 
     pub fn support(&self, support: Support) -> Result<Function> {
         self.support.get(support, || self.load(&support.program(&self.gpu.target)?))
+    }
+
+    /// Every kernel that can do `product`; there is at least one.
+    pub fn products(&self, product: Product) -> Result<Arc<[(ProductKernel, Loadable)]>> {
+        self.products.get(product, || {
+            let kernels = product.kernels(&self.target, &self.options)?.into_iter();
+            let loadable = |kernel: ProductKernel| {
+                let info = info(kernel.name.clone(), kernel.shape.family, &kernel.program);
+                (kernel, Loadable { info, function: Lazy::new() })
+            };
+            Ok(kernels.map(loadable).collect())
+        })
+    }
+
+    /// Loads a kernel that waits by itself for the one before it.
+    pub fn early(&self, loadable: &Loadable, program: &Program) -> Result<Function> {
+        loadable.function.get(|| Ok(self.load(program)?.starting_early(self.gpu))).copied()
+    }
+
+    pub fn streaming(&self, kernel: Streaming) -> Result<(Arc<KernelInfo>, Function)> {
+        self.streaming.get(kernel, || {
+            // Every family shares these kernels.
+            let family = choose::families(&self.target, &self.options)?[0];
+            let program = kernel.program(&self.target)?;
+            let function = self.load(&program)?.starting_early(self.gpu);
+            Ok((info(kernel.name(), family, &program), function))
+        })
     }
 
     /// Compiles side by side, so that a backward pass takes no longer than its slowest kernel.
@@ -107,4 +145,8 @@ impl Kernels {
             )
         })
     }
+}
+
+fn info(name: String, family: &'static str, program: &Program) -> Arc<KernelInfo> {
+    Arc::new(KernelInfo { name, family, shared_bytes: Some(program.plan.shared_bytes() as usize) })
 }

@@ -6,6 +6,7 @@ pub(crate) mod compiler;
 mod hopper;
 mod kernels;
 mod launch;
+mod layer;
 mod lazy;
 mod mma;
 mod parameters;
@@ -22,14 +23,19 @@ use onchip_plan::Target;
 
 use self::compiler::Nvrtc;
 use self::kernels::Kernels;
+use self::launch::ProductCall;
+use self::launch::streaming::{self, Step};
+use self::layer::packing;
+use self::parameters::Shared;
 pub(crate) use self::runtime::device_count;
-use self::runtime::{Gpu, Stream};
+use self::runtime::{Gpu, Graph, Stream};
 use self::support::Support;
-use super::{Backend, Memory};
-use crate::error::Result;
-use crate::spec::call::{Action, Backward, Forward, Merge};
+use super::{Backend, Memory, Replay};
+use crate::error::{Result, ensure};
+use crate::spec::call::{Action, Backward, Forward, Merge, Scratch};
+use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
 use crate::spec::serving::{Append, Transfer};
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
+use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report};
 use crate::tensor::{DType, Location};
 
 struct Cuda {
@@ -63,6 +69,35 @@ pub(crate) fn open(ordinal: usize, options: &DeviceOptions) -> Result<Arc<dyn Ba
         info: Arc::new(info),
         kernels: Arc::new(kernels),
     }))
+}
+
+impl Cuda {
+    fn product(
+        &self,
+        call: &ProductCall,
+        scratch: Option<Scratch>,
+        action: Action,
+    ) -> Result<Report> {
+        let kernels = self.kernels.products(call.spec())?;
+        let (sizes, multiprocessors) = (call.sizes(), self.stream.gpu.multiprocessors);
+        let costs = kernels.iter().map(|entry| (entry.0.cost(sizes, multiprocessors), entry));
+        let cheapest = costs.min_by(|a, b| a.0.total_cmp(&b.0));
+        let (kernel, loadable) = cheapest.map_or(&kernels[0], |(_, entry)| entry);
+        let scratch_bytes =
+            launch::execute(&self.kernels, self.stream, scratch, action, |queue| {
+                call.launch(queue, kernel, loadable)
+            })?;
+        Ok(Report { kernel: Arc::clone(&loadable.info), scratch_bytes })
+    }
+
+    fn stream_through(&self, step: &Step<impl Shared>, action: Action) -> Result<Report> {
+        let (kernel, function) = self.kernels.streaming(step.kernel)?;
+        let blocks = step.items.div_ceil(step.kernel.items_per_block());
+        launch::execute(&self.kernels, self.stream, None, action, |queue| {
+            queue.launch(function, [blocks, 1], &step.parameters)
+        })?;
+        Ok(Report { kernel, scratch_bytes: 0 })
+    }
 }
 
 impl Backend for Cuda {
@@ -107,6 +142,14 @@ impl Backend for Cuda {
         launch::measure_ceilings(&self.kernels, self.stream, dtype)
     }
 
+    fn can_record(&self) -> bool {
+        true
+    }
+
+    fn record(&self, work: &mut dyn FnMut()) -> Result<Box<dyn Replay>> {
+        Ok(Box::new(Graph::record(self.stream, work)?))
+    }
+
     fn warm(&self, spec: &AttentionSpec) -> Result<Report> {
         let variant = self.kernels.variant(spec)?;
         variant.passes.iter().try_for_each(|pass| self.kernels.function(pass).map(drop))?;
@@ -139,7 +182,7 @@ impl Backend for Cuda {
     }
 
     fn transfer(&self, call: &Transfer) -> Result<()> {
-        self.stream.transfer(call)
+        self.stream.current().transfer(call)
     }
 
     fn merge(&self, call: &Merge) -> Result<()> {
@@ -147,5 +190,43 @@ impl Backend for Cuda {
             launch::merge(queue, call)
         })
         .map(drop)
+    }
+
+    fn matmul(&self, call: &MatMul, action: Action) -> Result<Report> {
+        self.product(&ProductCall::dense(call), call.scratch, action)
+    }
+
+    fn quantized_linear(&self, call: &QuantizedLinear, action: Action) -> Result<Report> {
+        ensure!(
+            !call.int8_activations,
+            Unsupported,
+            "CUDA multiplies quantised weights by the activations as they are; turn int8_activations off"
+        );
+        self.product(&ProductCall::quantized(call), call.scratch, action)
+    }
+
+    fn pack_weights(&self, matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
+        packing::pack(matrix)
+    }
+
+    fn unpack_weights(&self, packed: &[u8], matrix: &mut QuantizedMatrix) -> Result<()> {
+        packing::unpack(packed, matrix);
+        Ok(())
+    }
+
+    fn norm(&self, call: &Norm, action: Action) -> Result<Report> {
+        self.stream_through(&streaming::norm(call), action)
+    }
+
+    fn softmax(&self, call: &Softmax, action: Action) -> Result<Report> {
+        self.stream_through(&streaming::softmax(call), action)
+    }
+
+    fn rotate(&self, call: &Rotate, action: Action) -> Result<Report> {
+        self.stream_through(&streaming::rotate(call), action)
+    }
+
+    fn elementwise(&self, call: &Elementwise, action: Action) -> Result<Report> {
+        self.stream_through(&streaming::elementwise(call), action)
     }
 }

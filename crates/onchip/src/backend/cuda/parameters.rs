@@ -9,6 +9,9 @@ use crate::tensor::DType;
 /// A type that CUDA lays out as Rust does.
 pub(crate) trait Shared {
     fn declare(name: &str) -> String;
+
+    /// Tells `visit` of every address in it.
+    fn addresses(&self, _visit: &mut dyn FnMut(u64)) {}
 }
 
 macro_rules! scalars {
@@ -26,6 +29,10 @@ impl<T: Shared, const N: usize> Shared for [T; N] {
     fn declare(name: &str) -> String {
         T::declare(&format!("{name}[{N}]"))
     }
+
+    fn addresses(&self, visit: &mut dyn FnMut(u64)) {
+        self.iter().for_each(|item| item.addresses(visit));
+    }
 }
 
 /// An address on the device; null by default.
@@ -42,6 +49,10 @@ impl<T> Pointer<T> {
 impl<T: Shared> Shared for Pointer<T> {
     fn declare(name: &str) -> String {
         T::declare(&format!("*{name}"))
+    }
+
+    fn addresses(&self, visit: &mut dyn FnMut(u64)) {
+        visit(self.0);
     }
 }
 
@@ -94,6 +105,10 @@ macro_rules! shared_structs {
             impl Shared for $name {
                 fn declare(name: &str) -> String {
                     format!("{} {name}", stringify!($name))
+                }
+
+                fn addresses(&self, visit: &mut dyn FnMut(u64)) {
+                    $(self.$field.addresses(visit);)*
                 }
             }
         )*
@@ -395,6 +410,63 @@ shared_structs! {
         part_count: i32,
         few_parts: [Partial; FEW_PARTS],
         many_parts: Pointer<Partial>,
+    }
+
+    /// What a matrix product's sums become.
+    struct ProductResults {
+        out: Strided,
+        bias: Strided,
+        rows: i32,
+        columns: i32,
+        depth: i32,
+        multiplier: f32,
+    }
+
+    /// Quantised weights have a strip where other operands have a token.
+    struct TiledProduct {
+        left: Rows,
+        right: Rows,
+        results: ProductResults,
+    }
+
+    struct HopperProduct {
+        left: TensorMap,
+        right: TensorMap,
+        out: TensorMap,
+        weights: Rows,
+        results: ProductResults,
+        tiles: u32,
+    }
+
+    struct RowCall {
+        x: Strided,
+        residual: Strided,
+        sum: Strided,
+        weight: Strided,
+        bias: Strided,
+        out: Strided,
+        sizes: [u64; 4],
+        rows: u64,
+        eps: f32,
+    }
+
+    struct ElementwiseCall {
+        a: Strided,
+        b: Strided,
+        out: Strided,
+        sizes: [u64; 4],
+        chunks: u64,
+    }
+
+    struct RotateCall {
+        x: [Strided; 2],
+        out: [Strided; 2],
+        positions: Strided,
+        items: u64,
+        /// Of heads, in both tensors together.
+        groups: u32,
+        wide_positions: i32,
+        rope: Rotation,
     }
 
     struct Ceiling {

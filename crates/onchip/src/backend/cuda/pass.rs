@@ -1,9 +1,9 @@
 //! The kernels that serve a spec, and how one is picked from several candidates.
 
-use onchip_plan::{Buffer, Element, Planner, Target};
+use onchip_plan::{Buffer, Element, Target};
 
 use super::parameters::type_code;
-use super::program::{Block, Declarations, Program, Source};
+use super::program::{Block, Declarations, Program, Source, fit_block};
 use crate::error::{Result, error};
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;
@@ -115,22 +115,7 @@ impl Request<'_> {
         if needed > available {
             return Err(format!("needs about {needed} registers a thread, and has {available}"));
         }
-        let planner = Planner::new(self.target)
-            .block(block.threads as u32, None)
-            .reuse(self.memory_reuse)
-            .buffers(candidate.buffers.iter().cloned());
-        let plan = planner.solve().map_err(|cause| match cause.shortfall() {
-            Some(bytes) => format!("needs {bytes} more bytes of shared memory"),
-            None => cause.to_string(),
-        })?;
-        let blocks = self.target.occupancy(plan.shared_bytes(), block.threads as u32, None).blocks()
-            as usize;
-        if blocks < block.resident {
-            return Err(format!(
-                "needs {} blocks on a multiprocessor, and shared memory holds {blocks}",
-                block.resident
-            ));
-        }
+        let plan = fit_block(self.target, block, candidate.buffers.clone(), self.memory_reuse)?;
         let over_cache = matches!(candidate.job, Job::Cache { .. });
         let declarations = spec_declarations(self.spec, candidate.declarations.clone())
             .flag("DEFERRED", defers_scale(self.spec) && !over_cache)

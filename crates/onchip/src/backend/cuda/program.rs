@@ -2,10 +2,11 @@
 
 use std::fmt::{Display, Write};
 
-use onchip_plan::{Language, Plan, Target};
+use onchip_plan::{Buffer, Language, Plan, Planner, Target};
 
 use super::compiler::Unit;
 use super::parameters;
+use crate::error::{Result, error};
 
 /// A kernel's `.cu` file, under the name that the kernel gets.
 #[derive(Clone, Copy, Debug)]
@@ -27,14 +28,20 @@ const HEADERS: &[(&str, &str)] = &headers![
     "common" / "dropout.cuh",
     "common" / "fragment.cuh",
     "common" / "gradients.cuh",
+    "common" / "rope.cuh",
     "common" / "scores.cuh",
     "common" / "softmax.cuh",
     "common" / "tiles.cuh",
-    "hopper" / "async.cuh",
+    "hopper" / "barriers.cuh",
+    "hopper" / "boxes.cuh",
     "hopper" / "fp8.cuh",
+    "hopper" / "panels.cuh",
     "hopper" / "products.cuh",
     "hopper" / "roles.cuh",
     "hopper" / "value_blocks.cuh",
+    "layer" / "chunks.cuh",
+    "layer" / "results.cuh",
+    "layer" / "weights.cuh",
     "mma" / "backward.cuh",
     "mma" / "matrices.cuh",
     "mma" / "query_sums.cuh",
@@ -76,6 +83,29 @@ pub(crate) struct Block {
     pub resident: usize,
 }
 
+/// Places a block's buffers, or says why the chip cannot hold them.
+pub(crate) fn fit_block(
+    target: &Target,
+    block: Block,
+    buffers: Vec<Buffer>,
+    memory_reuse: bool,
+) -> Result<Plan, String> {
+    let threads = block.threads as u32;
+    let planner = Planner::new(target).block(threads, None).reuse(memory_reuse).buffers(buffers);
+    let plan = planner.solve().map_err(|cause| match cause.shortfall() {
+        Some(bytes) => format!("needs {bytes} more bytes of shared memory"),
+        None => cause.to_string(),
+    })?;
+    let blocks = target.occupancy(plan.shared_bytes(), threads, None).blocks() as usize;
+    if blocks < block.resident {
+        return Err(format!(
+            "needs {} blocks on a multiprocessor, and shared memory holds {blocks}",
+            block.resident
+        ));
+    }
+    Ok(plan)
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     pub source: Source,
@@ -96,6 +126,20 @@ impl Program {
             declarations.0
         );
         Self { source, block, plan, generated }
+    }
+
+    /// For a small kernel, which has only one way to be built.
+    pub fn planned(
+        source: Source,
+        threads: usize,
+        declarations: &Declarations,
+        buffers: Vec<Buffer>,
+        target: &Target,
+    ) -> Result<Self> {
+        let block = Block { threads, resident: 1 };
+        let plan = fit_block(target, block, buffers, true)
+            .map_err(|reason| error!(Unsupported, "the kernel {} {reason}", source.name))?;
+        Ok(Self::new(source, block, declarations, plan))
     }
 
     pub fn unit<'a>(&'a self, target: &'a Target) -> Unit<'a> {

@@ -5,15 +5,6 @@
 #pragma once
 #include "formats.cuh"
 
-// From sm_90 on, `join_splits.cu` is launched to overlap `attend.cu`, and waits for it only before it reads.
-INLINE void let_next_kernel_start() {
-    if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
-}
-
-INLINE void await_previous_kernel() {
-    if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
 struct Weighted {
     float reference = -INF, sum = 0.f, out = 0.f;
 

@@ -2,6 +2,7 @@
 // outside the cache.
 #pragma once
 #include "formats.cuh"
+#include "rope.cuh"
 
 INLINE int load_index(const Strided& tensor, int row, int column) {
     return __ldg(reinterpret_cast<const int*>(element_address(tensor, 0, 0, row, column)));
@@ -24,7 +25,6 @@ INLINE float load_turned(const Strided& tensor, int dtype, const char* head, int
     const bool second = rope.interleaved ? column % 2 : column >= pairs;
     const int pair = rope.interleaved ? column / 2 : column - second * pairs, distance = rope.interleaved ? 1 : pairs;
     const float other = second ? element(column - distance) : -element(column + distance);
-    float sine, cosine;
-    sincospif(float(int(rope.turns[pair] * u64(i64(position)) >> 32)) * 0x1p-31f, &sine, &cosine);
-    return fmaf(own, cosine, other * sine) * rope.gain;
+    const Angle angle(rope, pair, position);
+    return fmaf(own, angle.cosine, other * angle.sine) * rope.gain;
 }

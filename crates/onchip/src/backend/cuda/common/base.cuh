@@ -25,6 +25,16 @@ INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp() { return uniform(threadIdx.x / 32); }
 INLINE int divide_up(int count, int step) { return (count + step - 1) / step; }
 
+// From sm_90 on, a kernel that is launched `starting_early` overlaps the one before it, and waits for that one
+// only before it touches memory.
+INLINE void let_next_kernel_start() {
+    if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+INLINE void await_previous_kernel() {
+    if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -42,6 +52,11 @@ INLINE float widen(u16 bits, int dtype) {
     float value = __uint_as_float(u32(bits) << 16);
     if (dtype == F16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
+}
+
+// The low or the high number of a pair.
+INLINE float widen_half(u32 pair, bool high, int dtype) {
+    return dtype == BF16 && high ? __uint_as_float(pair & 0xffff0000) : widen(pair >> 16 * high, dtype);
 }
 
 INLINE float load_float(const char* address, int dtype) {

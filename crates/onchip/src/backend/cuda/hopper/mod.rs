@@ -5,7 +5,7 @@ mod forward;
 mod roles;
 mod wgmma;
 
-pub(super) use roles::{GROUP_ROWS, PACKED_AXIS, PANEL_BYTES, PANEL_COLUMNS};
+pub(super) use roles::{GROUP_ROWS, PACKED_AXIS, PANEL_BYTES, PANEL_COLUMNS, ring};
 pub(super) use wgmma::wrappers as wgmma_wrappers;
 
 use super::pass::{Pass, Request};

@@ -54,7 +54,7 @@ fn input_dtype(spec: &AttentionSpec) -> DType {
 }
 
 /// A buffer with stages, and a "full" and an "empty" barrier for each.
-pub(super) fn ring(name: &str, stage: impl Into<Type>, stages: usize) -> [Buffer; 2] {
+pub(crate) fn ring(name: &str, stage: impl Into<Type>, stages: usize) -> [Buffer; 2] {
     [
         Buffer::new(name, stage).align(PANEL_BYTES as u64).stages(stages as u64),
         Buffer::barriers(format!("{name}_barriers"), 2 * stages as u64),

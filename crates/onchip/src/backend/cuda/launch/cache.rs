@@ -165,7 +165,7 @@ pub(super) fn factors<const N: usize>(
     factors.map(|factors| super::problem::optional(&factors, queue.stream.gpu))
 }
 
-fn rotation(rope: Option<&Rope>) -> Rotation {
+pub(super) fn rotation(rope: Option<&Rope>) -> Rotation {
     let mut rotation = Rotation::default();
     if let Some(rope) = rope {
         rotation.turns.0[..rope.turns.len()].copy_from_slice(&rope.turns);

@@ -45,7 +45,7 @@ pub(super) fn per_query(operand: &Operand) -> Rows {
 }
 
 /// Whether every row is contiguous, and starts at a multiple of `alignment` bytes.
-fn is_aligned(operand: &Operand, alignment: usize) -> bool {
+pub(super) fn is_aligned(operand: &Operand, alignment: usize) -> bool {
     let aligned = |bytes: &i64| bytes % alignment as i64 == 0;
     (operand.strides[3] == 1 || operand.shape[3] == 1)
         && operand.first.addr().is_multiple_of(alignment)
@@ -53,7 +53,7 @@ fn is_aligned(operand: &Operand, alignment: usize) -> bool {
 }
 
 /// Whether every row is whole, aligned chunks, as TMA and vector loads need.
-fn is_usable(operand: &Operand) -> bool {
+pub(super) fn is_usable(operand: &Operand) -> bool {
     let strides = byte_strides(operand);
     operand.count() == 0
         || is_aligned(operand, CHUNK_BYTES)
@@ -169,6 +169,7 @@ impl Queue<'_> {
         let [batch_stride, token_stride, head_stride, _] =
             byte_strides(operand).map(|stride| stride as u64);
         let address = first(operand).0;
+        self.stream.note_use(address);
         let mut tensor = TiledTensor {
             address,
             rank: if packed { 5 } else { 4 },

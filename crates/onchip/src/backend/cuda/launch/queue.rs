@@ -56,7 +56,7 @@ pub(crate) fn execute(
     };
     steps(&mut Queue {
         kernels,
-        stream,
+        stream: stream.current(),
         scratch: Some(start.next_multiple_of(SCRATCH_ALIGNMENT as u64)),
         used: 0,
     })?;
@@ -110,7 +110,7 @@ impl Queue<'_> {
         Ok(memory)
     }
 
-    pub(super) fn launch(
+    pub fn launch(
         &self,
         function: Function,
         [blocks, slices]: [usize; 2],
@@ -119,6 +119,9 @@ impl Queue<'_> {
         let blocks = check_blocks(blocks)?;
         if self.is_dry() || blocks == 0 {
             return Ok(());
+        }
+        if self.stream.records() {
+            parameters.addresses(&mut |address| self.stream.note_use(address));
         }
         // SAFETY: see the top of this file.
         unsafe { self.stream.launch(function, [blocks, slices as u32], parameters) }

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::sys::{self, CUfunction_attribute};
@@ -11,6 +11,7 @@ use onchip_plan::Target;
 
 use super::counters::{Counters, permanent_zeros};
 use super::driver::{self, call, output, outside_capture};
+use super::pins::Pins;
 use crate::backend::cuda::lazy::LazyMap;
 use crate::error::{Result, ensure, error};
 
@@ -31,12 +32,16 @@ pub(crate) struct Gpu {
     pub(super) own_stream: sys::CUstream,
     pub(super) pool: Option<sys::CUmemoryPool>,
     pub(super) counters: Mutex<Counters>,
+    pins: Mutex<Pins<Allocation>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
+
+/// An address to free, and the stream whose work must be over first.
+pub(super) struct Allocation(pub u64, pub sys::CUstream);
 
 /// A loaded kernel with the block that it was compiled for.
 #[derive(Clone, Copy)]
@@ -45,6 +50,7 @@ pub(crate) struct Function {
     pub(super) threads: u32,
     pub(super) shared_bytes: u32,
     pub(super) starts_early: bool,
+    pub(super) cluster: u32,
 }
 
 impl Function {
@@ -54,6 +60,11 @@ impl Function {
         let can = gpu.target.compute_capability() >= Some((9, 0))
             && driver::version().is_ok_and(|version| version >= (12, 3));
         Self { starts_early: can, ..self }
+    }
+
+    /// Runs each `blocks` neighbouring blocks at once, within reach of each other's shared memory.
+    pub fn in_clusters(self, blocks: usize) -> Self {
+        Self { cluster: blocks as u32, ..self }
     }
 }
 
@@ -126,6 +137,7 @@ impl Gpu {
                 own_stream: null_mut(),
                 pool: None,
                 counters: Mutex::default(),
+                pins: Mutex::default(),
             };
             let _entered = gpu.enter()?;
             gpu.blank = permanent_zeros(BLANK_BYTES)?;
@@ -154,6 +166,42 @@ impl Gpu {
         }
     }
 
+    /// Keeps whatever allocation holds `address` until [`unpin`](Self::unpin).
+    pub(super) fn pin(&self, address: u64) {
+        self.pins().pin(address);
+    }
+
+    pub(super) fn unpin(&self, addresses: &[u64]) {
+        let free = self.pins().unpin(addresses);
+        free.into_iter().for_each(|allocation| self.free(allocation));
+    }
+
+    /// Frees an allocation of `bytes` once nothing is pinned in it.
+    ///
+    /// # Safety
+    /// The allocation must be the caller's, who never uses it again.
+    pub(super) unsafe fn release(&self, allocation: Allocation, bytes: usize) {
+        let free = self.pins().release(allocation.0..allocation.0 + bytes as u64, allocation);
+        free.into_iter().for_each(|allocation| self.free(allocation));
+    }
+
+    fn free(&self, Allocation(address, stream): Allocation) {
+        let Ok(_entered) = self.enter() else { return };
+        // SAFETY: `release` was given the allocation, which either way is freed only after the work that uses it.
+        let _ = unsafe {
+            match self.pool {
+                Some(_) => call!(cuMemFreeAsync(address, stream)),
+                None => {
+                    call!(cuStreamSynchronize(stream)).and_then(|()| call!(cuMemFree_v2(address)))
+                }
+            }
+        };
+    }
+
+    fn pins(&self) -> MutexGuard<'_, Pins<Allocation>> {
+        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Loads the kernel `entry` from a CUBIN that NVRTC made.
     pub fn load(
         &self,
@@ -172,7 +220,7 @@ impl Gpu {
                 output(|function| call!(cuModuleGetFunction(function, module, entry.as_ptr())))?;
             let most_shared = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(cuFuncSetAttribute(handle, most_shared, shared_bytes as i32))?;
-            Ok(Function { handle, threads, shared_bytes, starts_early: false })
+            Ok(Function { handle, threads, shared_bytes, starts_early: false, cluster: 1 })
         })
     }
 }

@@ -1,6 +1,7 @@
-//! A queue of work on a card, and memory whose life is ordered by it.
+//! A queue of work on a card.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::{self, null_mut};
 use std::sync::PoisonError;
@@ -11,7 +12,6 @@ use cudarc::driver::sys::{self, CUstreamCaptureStatus};
 
 use super::driver::{self, call, output};
 use super::gpu::{Function, Gpu};
-use crate::backend::Memory;
 use crate::error::{Result, ensure, error};
 use crate::spec::serving::Transfer;
 
@@ -20,6 +20,18 @@ use crate::spec::serving::Transfer;
 pub(crate) struct Stream {
     pub gpu: &'static Gpu,
     handle: sys::CUstream,
+    records: bool,
+}
+
+/// Where a thread's calls on the stream `of` go while it records them.
+pub(super) struct Recorder {
+    pub of: Stream,
+    pub handle: sys::CUstream,
+    pub pinned: Vec<u64>,
+}
+
+thread_local! {
+    pub(super) static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -30,15 +42,55 @@ unsafe impl Sync for Stream {}
 impl Stream {
     /// The queue that all devices opened on this card share, which keeps their buffers' uses in order.
     pub fn own(gpu: &'static Gpu) -> Self {
-        Self { gpu, handle: gpu.own_stream }
+        Self { gpu, handle: gpu.own_stream, records: false }
     }
 
     /// A stream that the caller of `Device::on_cuda_stream` has vouched for.
     pub fn foreign(gpu: &'static Gpu, handle: *mut c_void) -> Self {
-        Self { gpu, handle: handle.cast() }
+        Self { gpu, handle: handle.cast(), records: false }
+    }
+
+    pub(super) fn handle(self) -> sys::CUstream {
+        self.handle
+    }
+
+    /// Where this thread's launches on the stream are to go. Needs no entered context.
+    pub fn current(self) -> Self {
+        RECORDER.with_borrow(|recorder| match recorder {
+            Some(Recorder { of, handle, .. })
+                if of.handle == self.handle && ptr::eq(of.gpu, self.gpu) =>
+            {
+                Self { handle: *handle, records: true, ..self }
+            }
+            _ => self,
+        })
+    }
+
+    pub fn records(self) -> bool {
+        self.records
+    }
+
+    /// Must be told of an address in every allocation that a launch uses, if the stream records.
+    pub fn note_use(self, address: u64) {
+        if self.records && address != 0 {
+            self.gpu.pin(address);
+            RECORDER.with_borrow_mut(|recorder| {
+                recorder.iter_mut().for_each(|recorder| recorder.pinned.push(address));
+            });
+        }
+    }
+
+    pub(super) fn refuse_while_recording(self, what: &str) -> Result<()> {
+        ensure!(
+            RECORDER.with_borrow(Option::is_none),
+            Unsupported,
+            "a thread that is recording calls cannot {what}; do that before or after"
+        );
+        Ok(())
     }
 
     pub fn synchronize(self) -> Result<()> {
+        self.refuse_while_recording("wait for the device")?;
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.handle)) }
     }
@@ -51,16 +103,21 @@ impl Stream {
         grid: [u32; 2],
         parameters: &P,
     ) -> Result<()> {
-        let Function { handle, threads, shared_bytes, starts_early } = function;
+        let Function { handle, threads, shared_bytes, starts_early, cluster } = function;
         let mut arguments = [ptr::from_ref(parameters).cast_mut().cast()];
         let [x, y] = grid;
         // SAFETY: the caller vouches for the argument, which the driver copies before it returns. An attribute of
         // all zeros is valid.
         unsafe {
-            let mut attribute: sys::CUlaunchAttribute = std::mem::zeroed();
-            attribute.id =
+            let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
+            let [early, clusters] = &mut attributes;
+            early.id =
                 sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-            attribute.value.programmaticStreamSerializationAllowed = 1;
+            early.value.programmaticStreamSerializationAllowed = 1;
+            clusters.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            let size = &mut clusters.value.clusterDim;
+            (size.x, size.y, size.z) = (cluster, 1, 1);
+            let used = &mut attributes[usize::from(!starts_early)..1 + usize::from(cluster > 1)];
             let launch = sys::CUlaunchConfig {
                 gridDimX: x,
                 gridDimY: y,
@@ -70,8 +127,8 @@ impl Stream {
                 blockDimZ: 1,
                 sharedMemBytes: shared_bytes,
                 hStream: self.handle,
-                attrs: &raw mut attribute,
-                numAttrs: starts_early.into(),
+                attrs: used.as_mut_ptr(),
+                numAttrs: used.len() as u32,
             };
             call!(cuLaunchKernelEx(&raw const launch, handle, arguments.as_mut_ptr(), null_mut()))
         }
@@ -80,6 +137,7 @@ impl Stream {
     /// # Safety
     /// The range must be device memory that the caller may write.
     pub unsafe fn zero(self, address: u64, bytes: usize) -> Result<()> {
+        self.note_use(address);
         // SAFETY: the caller vouches for the range.
         unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.handle)) }
     }
@@ -104,6 +162,8 @@ impl Stream {
     /// Needs no entered context.
     pub fn transfer(self, &Transfer { from, from_host, to, bytes }: &Transfer) -> Result<()> {
         let _entered = self.gpu.enter()?;
+        self.note_use(from.addr() as u64);
+        self.note_use(to.addr() as u64);
         // SAFETY: both ranges are those of live views. The host's is copied first, since it may be pinned.
         unsafe {
             match from_host {
@@ -136,28 +196,9 @@ impl Stream {
         Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
-    /// Memory that holds anything.
-    pub fn allocate(self, bytes: usize) -> Result<DeviceMemory> {
-        let Gpu { ordinal, memory_bytes, pool, .. } = self.gpu;
-        ensure!(
-            bytes <= *memory_bytes,
-            OutOfMemory,
-            "{bytes} bytes are more than the {memory_bytes} that cuda:{ordinal} has; use smaller tensors"
-        );
-        // SAFETY: each call writes the address.
-        let address = unsafe {
-            output(|address| match pool {
-                Some(pool) => {
-                    call!(cuMemAllocFromPoolAsync(address, bytes.max(1), *pool, self.handle))
-                }
-                None => call!(cuMemAlloc_v2(address, bytes.max(1))),
-            })?
-        };
-        Ok(DeviceMemory { stream: self, address, bytes })
-    }
-
     /// The time between two events put around `work`.
     pub fn time(self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.refuse_while_recording("time them")?;
         let (start, end) = (Event::new()?, Event::new()?);
         // SAFETY: the events and the stream are alive.
         let milliseconds = unsafe {
@@ -186,79 +227,5 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is ours, and the driver keeps it until any record of it is over.
         let _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
-    }
-}
-
-/// Freed once the work queued on its stream before the drop is done.
-pub(crate) struct DeviceMemory {
-    stream: Stream,
-    pub address: u64,
-    bytes: usize,
-}
-
-impl DeviceMemory {
-    pub fn zero(&mut self) -> Result<()> {
-        // SAFETY: the range is this allocation.
-        unsafe { self.stream.zero(self.address, self.bytes) }
-    }
-
-    /// Queues a copy of as much of `source` as fits.
-    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
-        // SAFETY: the range is within both allocations.
-        unsafe {
-            call!(cuMemcpyDtoDAsync_v2(
-                self.address,
-                source.address,
-                self.bytes.min(source.bytes),
-                self.stream.handle
-            ))
-        }
-    }
-}
-
-impl Memory for DeviceMemory {
-    fn address(&self) -> *mut u8 {
-        ptr::without_provenance_mut(self.address as usize)
-    }
-
-    fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let _entered = self.stream.gpu.enter()?;
-        // SAFETY: the caller has checked the range, and `bytes` outlives the wait.
-        unsafe {
-            call!(cuMemcpyHtoDAsync_v2(
-                self.address + offset as u64,
-                bytes.as_ptr().cast(),
-                bytes.len(),
-                self.stream.handle
-            ))
-        }?;
-        self.stream.synchronize()
-    }
-
-    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let _entered = self.stream.gpu.enter()?;
-        // SAFETY: the caller has checked the range, and `bytes` outlives the wait.
-        unsafe {
-            call!(cuMemcpyDtoHAsync_v2(
-                bytes.as_mut_ptr().cast(),
-                self.address + offset as u64,
-                bytes.len(),
-                self.stream.handle
-            ))
-        }?;
-        self.stream.synchronize()
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        let Ok(_entered) = self.stream.gpu.enter() else { return };
-        // SAFETY: the allocation is ours, and either way is freed only after the work that uses it.
-        let _ = unsafe {
-            match self.stream.gpu.pool {
-                Some(_) => call!(cuMemFreeAsync(self.address, self.stream.handle)),
-                None => self.stream.synchronize().and_then(|()| call!(cuMemFree_v2(self.address))),
-            }
-        };
     }
 }

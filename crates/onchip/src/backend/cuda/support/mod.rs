@@ -1,12 +1,12 @@
 //! The small kernels that every family shares.
 
-use onchip_plan::{Buffer, Planner, Swizzle, Target, Tensor};
+use onchip_plan::{Buffer, Swizzle, Target, Tensor};
 
 use super::hopper::{GROUP_ROWS, PANEL_COLUMNS, wgmma_wrappers};
 use super::parameters::type_code;
 use super::pass::element;
-use super::program::{Block, Declarations, Program, Source};
-use crate::error::{Result, error};
+use super::program::{Declarations, Program, Source};
+use crate::error::Result;
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;
 
@@ -67,11 +67,7 @@ impl Support {
                 (source!("ceiling"), ceiling.buffers())
             }
         };
-        let plan = Planner::new(target)
-            .buffers(buffers)
-            .solve()
-            .map_err(|cause| error!(Unsupported, "{}: {cause}", source.name))?;
-        Ok(Program::new(source, Block { threads: THREADS, resident: 1 }, &declarations, plan))
+        Program::planned(source, THREADS, &declarations, buffers, target)
     }
 }
 

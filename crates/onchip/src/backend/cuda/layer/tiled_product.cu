@@ -1,0 +1,152 @@
+// A matrix product on any card: a block for each tile, with `cp.async` stages and `mma.sync`.
+//
+// Where a tile is small, TEAMS of warps share each stage's depth, and their sums meet in shared memory.
+#include "matrices.cuh"
+#include "results.cuh"
+#include "weights.cuh"
+
+constexpr int TEAM_WARPS = ROWS / WARP_ROWS * (COLUMNS / WARP_COLUMNS), TEAM_DEPTH = DEPTH / TEAMS;
+constexpr int STRIP_BYTES = DEPTH / GROUP * GROUP_BYTES;
+
+using Left = Matrix<LEFT_DEPTH_MAJOR ? ROWS : DEPTH, LEFT_DEPTH_MAJOR>;
+using Right = Matrix<RIGHT_DEPTH_MAJOR ? COLUMNS : DEPTH, RIGHT_DEPTH_MAJOR, RIGHT_DTYPE>;
+using Sums = float[WARP_ROWS / 16][WARP_COLUMNS / 2];
+
+// Starts copying HEIGHT rows of BYTES, of which the source has `rows` of `bytes`. Past those a sum needs zeros
+// along the depth. The other way nothing is needed, since those results are not kept.
+template <int HEIGHT, int BYTES, int ROW_BYTES, bool DEPTH_MAJOR>
+INLINE void start_copy(u32 offset, const char* source, i64 stride, int rows, i64 bytes) {
+    constexpr u32 CHUNKS = BYTES / CHUNK_BYTES;
+    constexpr bool REGULAR = THREADS % CHUNKS == 0;
+    const int own_row = threadIdx.x / CHUNKS, own_byte = threadIdx.x % CHUNKS * CHUNK_BYTES, end = min(bytes, i64(BYTES));
+    UNROLL for (u32 start = 0; start < HEIGHT * CHUNKS; start += THREADS) {
+        const int row = REGULAR ? own_row + start / CHUNKS : (start + threadIdx.x) / CHUNKS;
+        const int byte = REGULAR ? own_byte : (start + threadIdx.x) % CHUNKS * CHUNK_BYTES;
+        const bool wanted = (start + THREADS <= HEIGHT * CHUNKS || row < HEIGHT) && (DEPTH_MAJOR ? byte < end : row < rows);
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+                     ::"r"(shared_address(offset + row * ROW_BYTES + byte)), "l"(source + row * stride + byte),
+                     "r"((DEPTH_MAJOR ? row < rows : byte < end) ? CHUNK_BYTES : 0), "r"(int(wanted)) : "memory");
+    }
+}
+
+// The same for OUTER rows or columns of an operand, from `first` of its `count` and from `depth` on.
+template <int OUTER, int WIDTH, bool DEPTH_MAJOR, int TYPE>
+INLINE void start_copy(Matrix<WIDTH, DEPTH_MAJOR, TYPE> target, const Rows& source, const Place& place, int first, int count,
+                       int depth, int depths) {
+    constexpr int BYTES = decltype(target)::BYTES;
+    const int row = DEPTH_MAJOR ? depth : first, rows = DEPTH_MAJOR ? depths : count;
+    const int column = DEPTH_MAJOR ? first : depth, columns = DEPTH_MAJOR ? count : depths;
+    start_copy<DEPTH_MAJOR ? DEPTH : OUTER, WIDTH * BYTES, decltype(target)::ROW_BYTES, DEPTH_MAJOR>(
+        target.offset, row_address(source, place.outer, row, place.inner) + i64(column) * BYTES, source.token_stride, rows - row,
+        i64(columns - column) * BYTES);
+}
+
+INLINE Left left_at(int stage) { return {LEFT_OFFSET + stage * LEFT_STAGE_STRIDE}; }
+INLINE Right right_at(int stage) { return {RIGHT_OFFSET + stage * RIGHT_STAGE_STRIDE}; }
+
+INLINE void start_stage(const TiledProduct& call, const Place& place, int stage, int depth) {
+    const ProductResults& results = call.results;
+    if (depth < results.depth) {
+        if constexpr (QUANTIZED) {
+            const int strip = place.column / STRIP, group = depth / GROUP;
+            start_copy<COLUMNS / STRIP, STRIP_BYTES, STRIP_BYTES, false>(
+                right_at(stage).offset, row_address(call.right, 0, strip, 0) + i64(group) * GROUP_BYTES, call.right.token_stride,
+                divide_up(results.columns, STRIP) - strip, call.right.token_stride - i64(group) * GROUP_BYTES);
+        } else {
+            start_copy<COLUMNS>(right_at(stage), call.right, place, place.column, results.columns, depth, results.depth);
+        }
+        start_copy<ROWS>(left_at(stage), call.left, place, place.row, results.rows, depth, results.depth);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Three bf16 numbers hold all of an f32.
+constexpr int PARTS = DTYPE == F32 ? 3 : 1;
+
+// The 16 x 16 elements at a corner as left operands, the smallest part first.
+INLINE void load_parts(u32 (&parts)[PARTS][4], const Left& left, int row, int depth) {
+    if (DTYPE != F32) return left.load<true>(parts[0], row, depth);
+    UNROLL for (int i = 0; i < 4; i++) {
+        float2 rest = *shared_pointer<float2>(left.from(row + lane_row() + i % 2 * 8, depth + lane_column() + i / 2 * 8).offset);
+        UNROLL for (int part = PARTS - 1; part >= 0; part--) {
+            const u32 pair = parts[part][i] = __byte_perm(__float_as_uint(rest.x), __float_as_uint(rest.y), 0x7632);
+            const auto less = [&](float whole, bool high) { return fabsf(whole) == INF ? 0.f : whole - widen_half(pair, high, BF16); };
+            rest = {less(rest.x, false), less(rest.y, true)};
+        }
+    }
+}
+
+// Adds one unit of each of the warp's strips. Whole numbers meet the left operand, and the scales meet the
+// sums, so no weight is ever rounded.
+INLINE void multiply_unit(Sums& sums, const Left& left, u32 strips, int depth) {
+    u32 a[WARP_ROWS / 16][2][PARTS][4];
+    UNROLL for (int i = 0; i < WARP_ROWS / 8; i++) load_parts(a[i / 2][i % 2], left, i / 2 * 16, depth + i % 2 * 16);
+    UNROLL for (int strip = 0; strip < WARP_COLUMNS / STRIP; strip++) {
+        const char* group = shared_pointer<char>(strips + strip * STRIP_BYTES + u32(depth) / GROUP * GROUP_BYTES);
+        Unit unit;
+        unit.load(group, depth);
+        u32 b[2][4];
+        UNROLL for (int step = 0; step < 2; step++) unit.levels(b[step], step);
+        UNROLL for (int half = 0; half < 2; half++) {
+            const u32 scales = *reinterpret_cast<const u32*>(scales_of(group) + 8 * half + lane_column());
+            UNROLL for (int m = 0; m < WARP_ROWS / 16; m++) {
+                float levels[4] = {}, *four = sums[m] + 8 * strip + 4 * half;
+                UNROLL for (int i = 0; i < 2 * PARTS; i++) mma(levels, a[m][i % 2][i / 2], b[i % 2] + 2 * half);
+                UNROLL for (int i = 0; i < 4; i++) four[i] = fmaf(levels[i], widen_half(scales, i % 2, F16), four[i]);
+            }
+        }
+    }
+}
+
+using TeamSums = float[ROWS][COLUMNS + 8];
+static_assert(sizeof(TeamSums) <= TEAM_SUMS_STAGE_STRIDE);
+
+INLINE TeamSums& sums_of(int team) { return *shared_pointer<TeamSums>(TEAM_SUMS_OFFSET + team * TEAM_SUMS_STAGE_STRIDE); }
+
+// Joins the teams' sums and writes them. Neighbouring threads take neighbouring columns.
+INLINE void write(const ProductResults& results, const Place& place) {
+    constexpr int ACROSS = COLUMNS < THREADS ? COLUMNS : THREADS, DOWN = THREADS / ACROSS;
+    const int rows = threadIdx.x < DOWN * ACROSS ? min(ROWS, results.rows - place.row) : 0;
+    ROLLED for (int column = threadIdx.x % ACROSS; column < min(COLUMNS, results.columns - place.column); column += ACROSS) {
+        const float bias = load_bias(results, place.column + column);
+        char* top = element_address(results.out, place.outer, place.inner, place.row, place.column + column);
+        _Pragma("unroll 2") for (int row = threadIdx.x / ACROSS; row < rows; row += DOWN) {
+            float sum = sums_of(0)[row][column];
+            UNROLL for (int team = 1; team < TEAMS; team++) sum += sums_of(team)[row][column];
+            store_float(top + row * results.out.strides[2], fmaf(sum, results.multiplier, bias), results.out.dtype);
+        }
+    }
+}
+
+KERNEL(const __grid_constant__ TiledProduct call) {
+    const Place place(call.results, blockIdx.x, ROWS);
+    const int team = warp() / TEAM_WARPS, member = warp() % TEAM_WARPS, first_depth = team * TEAM_DEPTH;
+    const int row = member / (COLUMNS / WARP_COLUMNS) * WARP_ROWS, column = member % (COLUMNS / WARP_COLUMNS) * WARP_COLUMNS;
+    Sums sums;
+    clear(sums);
+    await_previous_kernel();
+    ROLLED for (int stage = 0; stage < LEFT_STAGES - 1; stage++) start_stage(call, place, stage, stage * DEPTH);
+    ROLLED for (int depth = 0, stage = 0; depth < call.results.depth; depth += DEPTH, stage = stage + 1 == LEFT_STAGES ? 0 : stage + 1) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(LEFT_STAGES - 2) : "memory");
+        __syncthreads();
+        start_stage(call, place, stage == 0 ? LEFT_STAGES - 1 : stage - 1, depth + (LEFT_STAGES - 1) * DEPTH);
+        if constexpr (QUANTIZED) {
+            ROLLED for (int k = 0; k < TEAM_DEPTH; k += UNIT) {
+                multiply_unit(sums, left_at(stage).from(row), right_at(stage).offset + column / STRIP * STRIP_BYTES, first_depth + k);
+            }
+        } else {
+            multiply<TEAM_DEPTH>(sums, left_at(stage).from(row, first_depth), right_at(stage).from(column, first_depth));
+        }
+    }
+    let_next_kernel_start();
+
+    await_copies();
+    UNROLL for (int m = 0; m < WARP_ROWS / 16; m++) {
+        UNROLL for (int i = 0; i < WARP_COLUMNS / 2; i += 2) {
+            float* pair = &sums_of(team)[row + 16 * m + lane_row() + 8 * half_of(i)][column + lane_column() + column_of(i)];
+            *reinterpret_cast<float2*>(pair) = {sums[m][i], sums[m][i + 1]};
+        }
+    }
+    __syncthreads();
+    write(call.results, place);
+}
