@@ -329,6 +329,7 @@ shared_structs! {
         heads_per_tile: i32,
         tokens_per_tile: i32,
         split_keys: i32,
+        evicts_first: i32,
         zero: Pointer<i32>,
     }
 

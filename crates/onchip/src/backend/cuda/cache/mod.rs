@@ -133,7 +133,6 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         .int("CODE", type_code(format.code_dtype()))
         .flag("SCALED", spec.block_scales)
         .flag("ROTATED", format.is_rotated())
-        .flag("READS_ONCE", spec.decode_rows.is_some_and(|needed| needed <= rows))
         .text(format_args!("#define ROPE {}", u8::from(spec.rope)))
         .flag("INVARIANT", spec.batch_invariant);
     let threads = warps * WARP_THREADS;

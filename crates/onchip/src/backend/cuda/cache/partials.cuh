@@ -9,10 +9,11 @@ struct Weighted {
     float reference = -INF, sum = 0.f, out = 0.f;
 
     INLINE void join(const Weighted& next) {
-        if (next.sum == 0.f) return;
-        const float peak = fmaxf(reference, next.reference), base = peak == -INF ? 0.f : peak;
+        // No branch, so that a run of joins overlaps.
+        const bool counts = next.sum != 0.f;
+        const float peak = counts ? fmaxf(reference, next.reference) : reference, base = peak == -INF ? 0.f : peak;
         const float own = fast_exp2((reference - base) * LOG2E), other = fast_exp2((next.reference - base) * LOG2E);
-        *this = {peak, fmaf(sum, own, next.sum * other), fmaf(out, own, next.out * other)};
+        *this = {peak, counts ? fmaf(sum, own, next.sum * other) : sum, counts ? fmaf(out, own, next.out * other) : out};
     }
 
     INLINE void finish(const CacheOutputs& outputs, int batch, int token, int head, int column) {

@@ -31,10 +31,9 @@ INLINE void sync_team() {
     else asm volatile("bar.sync 2, %0;" ::"n"(TEAM_THREADS) : "memory");
 }
 
-// A decode step reads each key once, so the keys should push nothing else out of L2.
-INLINE u64 l2_policy() {
+INLINE u64 l2_policy(bool evicts_first) {
     u64 policy;
-    if (READS_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (evicts_first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     return policy;
 }
@@ -76,10 +75,10 @@ template <int WIDTH, u32 BYTES> struct Stage {
     u32 offset;
 
     // Starts copying one row, with zeros after its end or if it is not `present`.
-    INLINE void start_copy(const Source& source, int row, u32 page, u32 slot, bool present) const {
+    INLINE void start_copy(const Source& source, int row, u32 page, u32 slot, bool present, u64 policy) const {
         const u32 target = shared_address(offset + row * ROW_BYTES);
-        copy<CHUNK_BYTES, CODE_BYTES>(target, source.codes.at(page, slot), source.code_bytes, present);
-        copy<4, SCALE_BYTES>(target + CODE_BYTES, source.scales.at(page, slot), source.scale_bytes, present);
+        copy<CHUNK_BYTES, CODE_BYTES>(target, source.codes.at(page, slot), source.code_bytes, present, policy);
+        copy<4, SCALE_BYTES>(target + CODE_BYTES, source.scales.at(page, slot), source.scale_bytes, present, policy);
     }
 
     // The rows in the kernel's type, at `spare` if they must be converted. A thread takes a block at a time.
@@ -110,17 +109,17 @@ template <int WIDTH, u32 BYTES> struct Stage {
     }
 
   private:
-    template <int PIECE, int ROOM> INLINE static void copy(u32 target, const char* source, int bytes, bool present) {
+    template <int PIECE, int ROOM> INLINE static void copy(u32 target, const char* source, int bytes, bool present, u64 policy) {
         const int own = team_thread() % ACROSS * PIECE;
         UNROLL for (int start = 0; start < ROOM; start += ACROSS * PIECE) {
             if (start + ACROSS * PIECE > ROOM && start + own >= ROOM) break;
             const int count = !present ? 0 : start + ACROSS * PIECE <= bytes ? PIECE : min(max(bytes - start - own, 0), PIECE);
             if constexpr (PIECE == CHUNK_BYTES) {
                 asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
-                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(l2_policy()) : "memory");
+                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(policy) : "memory");
             } else {
                 asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2, %3;"
-                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(l2_policy()) : "memory");
+                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(policy) : "memory");
             }
         }
     }
@@ -132,6 +131,7 @@ struct Stream {
     const Pages& layout;
     const int team, first_key, end;
     const Source key_source, value_source;
+    const u64 policy;
     // Without a table, every position finds page 0 of its own sequence here.
     const int* table;
     int next;
@@ -141,6 +141,7 @@ struct Stream {
         : layout(call.pages), team(team), first_key(first_key), end(end),
           key_source(call.k, layout.table.first ? 0 : sequence, head, 0, HEAD_SIZE),
           value_source(call.v, layout.table.first ? 0 : sequence, head, slice, VALUE_SIZE - slice),
+          policy(l2_policy(call.evicts_first)),
           table(layout.table.first ? reinterpret_cast<const int*>(element_address(layout.table, 0, 0, sequence, 0)) : call.zero),
           next(start) {
         look_ahead();
@@ -150,12 +151,15 @@ struct Stream {
     INLINE Stage<HEAD_WIDTH, K_STAGE_STRIDE> keys(int stage) const { return {K_OFFSET + (team * STAGES + stage) * K_STAGE_STRIDE}; }
     INLINE Stage<VALUE_WIDTH, V_STAGE_STRIDE> values(int stage) const { return {V_OFFSET + (team * STAGES + stage) * V_STAGE_STRIDE}; }
 
-    // Waits for this stage, and refills the one before it.
+    // Waits for this stage, and refills the one before it. Refilling first keeps a stage more in flight, at the
+    // price of a barrier, which a lone warp gets for nothing.
     INLINE void advance_to(int stage) {
-        if constexpr (STAGES == 1) sync_team(), start_copies(0);
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES == 1 ? 0 : STAGES - 2) : "memory");
+        constexpr bool REFILLS_FIRST = STAGES == 1 || TEAM_THREADS == 32;
+        const int before = stage == 0 ? STAGES - 1 : stage - 1;
+        if constexpr (REFILLS_FIRST) sync_team(), start_copies(before);
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2 + REFILLS_FIRST) : "memory");
         sync_team();
-        if constexpr (STAGES > 1) start_copies(stage == 0 ? STAGES - 1 : stage - 1);
+        if constexpr (!REFILLS_FIRST) start_copies(before);
     }
 
   private:
@@ -171,8 +175,8 @@ struct Stream {
             if (next >= end || (COLUMNS % DOWN != 0 && own_row(i) >= COLUMNS)) break;
             const bool present = next + own_row(i) < end && pages[i] < layout.count;
             const u32 page = present ? pages[i] : 0, slot = present ? slot_of(layout, first_key + next + own_row(i)) : 0;
-            keys(stage).start_copy(key_source, own_row(i), page, slot, present);
-            values(stage).start_copy(value_source, own_row(i), page, slot, present);
+            keys(stage).start_copy(key_source, own_row(i), page, slot, present, policy);
+            values(stage).start_copy(value_source, own_row(i), page, slot, present, policy);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
         next += STEP;

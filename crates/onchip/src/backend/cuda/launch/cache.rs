@@ -75,6 +75,12 @@ pub(super) fn attend(
         width: width as i32,
         rotated: serving.is_some_and(|serving| serving.format.is_rotated()).into(),
     };
+    // Keys that are read once should push nothing else out of L2. Asking for that costs 2% of the bandwidth,
+    // which is more than it can save on a cache several times the size of L2.
+    let token_bytes =
+        inputs.k.shape[3] * inputs.k.dtype.size() + inputs.v.shape[3] * inputs.v.dtype.size();
+    let bytes = (sizes.batch * sizes.kv_heads).saturating_mul(sizes.keys * token_bytes);
+    let reads_once = inputs.spec.decode_rows.is_some_and(|rows| rows <= pass.tiling.rows);
     let parameters = CacheAttention {
         q: strided(&inputs.q),
         k,
@@ -87,6 +93,7 @@ pub(super) fn attend(
         heads_per_tile: heads_per_tile as i32,
         tokens_per_tile: tokens_per_tile as i32,
         split_keys: splits.keys as i32,
+        evicts_first: (reads_once && bytes < 5 * queue.stream.gpu.l2_bytes).into(),
         zero: Pointer::new(queue.stream.gpu.blank),
     };
     let grid = [tiles.saturating_mul(splits.count), slices];

@@ -20,7 +20,8 @@ KERNEL(const __grid_constant__ CacheOutputs outputs) {
             outs[i] = i < count ? outputs.partial_outs[(first + start + i) * outputs.width + column] : 0.f;
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            if (i < count) total.join({__shfl_sync(ALL_LANES, own.reference, i), __shfl_sync(ALL_LANES, own.sum, i), outs[i]});
+            if (i % 8 == 0 && i >= count) break;
+            total.join({__shfl_sync(ALL_LANES, own.reference, i), __shfl_sync(ALL_LANES, own.sum, i), outs[i]});
         }
     }
     total.finish(outputs, batch, token, head, column);
