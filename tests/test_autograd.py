@@ -139,7 +139,7 @@ def test_compiled_code_can_call_it():
     ("convert", "error", "message"),
     [
         (lambda x: x.double(), TypeError, "q is torch.float64.*convert it"),
-        (lambda x: x.to("meta"), ValueError, "q is on meta"),
+        (lambda x: x.to("meta"), ValueError, "on meta beside|need PyTorch 2.4"),
         (lambda x: x.to_sparse(), TypeError, "q is not a plain strided tensor"),
         (lambda x: x.numpy(), TypeError, "k is a Tensor, but .* is a NumPy array"),
     ],

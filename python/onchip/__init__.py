@@ -4,6 +4,9 @@ Functions take NumPy arrays, PyTorch tensors or any DLPack array, run where the 
 the same kind of array.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import _native, plan
 from ._append import append_kv
 from ._attention import attention
@@ -37,3 +40,11 @@ __all__ = [
     "set_num_threads",
     "warm",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imports the modules that need PyTorch when they are first named."""
+        if name in ("distributed", "flash_attn", "torch", "transformers"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

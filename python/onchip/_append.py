@@ -52,12 +52,13 @@ def append_kv(
         raise ValueError("k_cache and v_cache are one array; give each its own memory")
     arrays = k, v, k_cache, v_cache, k_scale, v_scale
     addressing = page_table, kv_lengths, cu_seqlens
-    _serving.infer(library, _append, arrays, (library, arrays, addressing, rope))
+    _serving.infer(library, append, arrays, (library, arrays, addressing, rope), "append_kv")
 
 
-def _append(
+def append(
     library: Library, arrays: tuple[Any, ...], addressing: tuple[Any, Any, Any], rope: Any
 ) -> None:
+    """The native call, with no autograd."""
     k, v, k_cache, v_cache, k_scale, v_scale = arrays
     first = library.describe("k", k)
     _native.append(

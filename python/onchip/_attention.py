@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from . import _calls, _offsets, _serving
 from ._arrays import find_library, library_of, require
 from ._arrays.base import Library
-from ._devices import current_limits
+from ._devices import NO_LIMITS, current_limits
 from ._options import Options, flag, is_top_left, number, seed_value, window_sides
 from ._rope import Rope
 
@@ -145,15 +144,15 @@ def attention(
     """
     # Defaults are recognised by identity, so that a call pays only for the options that it uses.
     library = library_of("q", q)
-    serving = not (
-        page_table is kv_lengths is rope is q_scale is k_scale is v_scale is out_dtype is None
-    )
+    scaled = not (q_scale is None and k_scale is None and v_scale is None and out_dtype is None)
+    serving = scaled or not (page_table is None and kv_lengths is None and rope is None)
     if type(k) is not type(q) or type(v) is not type(q):
         serving |= _serving.is_stored(library, "k", k) | _serving.is_stored(library, "v", v)
     if batch_invariant is not False:
         batch_invariant = flag("batch_invariant", batch_invariant)
         serving |= batch_invariant
-    dropout = number("dropout", dropout)
+    if type(dropout) is not float:
+        dropout = number("dropout", dropout)
     stored_seed = None
     if dropout or seed is not None:
         seed, stored_seed = _choose_seed(library, q, seed)
@@ -164,47 +163,56 @@ def attention(
         None if scale is None else number("scale", scale),
         None if softcap is None else number("softcap", softcap),
         dropout,
-        seed or 0,
+        0 if seed is None else seed,
         deterministic is not False and flag("deterministic", deterministic),
     )
-    query_offsets = None
-    if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        if _serving.is_over_cache(k, cu_seqlens_k, page_table, kv_lengths):
-            kv_lengths = _serving.find_lengths(library, cu_seqlens_k, page_table, kv_lengths)
-            serving, query_offsets, cu_seqlens_q, cu_seqlens_k = True, cu_seqlens_q, None, None
-        else:
-            cu_seqlens_q, cu_seqlens_k = _offsets.normalise(library, cu_seqlens_q, cu_seqlens_k)
+    query_offsets = key_offsets = None
+    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+    if packed and _serving.is_over_cache(k, cu_seqlens_k, page_table, kv_lengths):
+        query_offsets, key_offsets = cu_seqlens_q, cu_seqlens_k
+        serving, packed, cu_seqlens_q, cu_seqlens_k = True, False, None, None
     extras = None
-    if not (bias is mask is alibi_slopes is sinks is stored_seed is cu_seqlens_q is None):
+    scored = not (bias is None and mask is None and alibi_slopes is None and sinks is None)
+    if scored or packed or stored_seed is not None:
         arrays = bias, mask, alibi_slopes, sinks, stored_seed
-        for name, array in zip(_calls.EXTRA_NAMES, arrays, strict=False):
+        for index, array in enumerate(arrays):
             if array is not None:
-                require(library, name, array)
+                require(library, _calls.EXTRA_NAMES[index], array)
         extras = (*arrays, cu_seqlens_q, cu_seqlens_k)
-    placement = None if device is None else str(device), current_limits()
+    # An operator reads the limits when it runs.
+    traced = library.traced
+    placement = None if device is None else str(device), NO_LIMITS if traced else current_limits()
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     if serving:
         floats = q, k, v, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale
-        addressing = page_table, kv_lengths, query_offsets
+        addressing = page_table, kv_lengths, query_offsets, key_offsets
         keywords = rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype
         arguments = library, (q, k, v, extras), addressing, keywords, options, placement, return_lse
-        results = _serving.infer(library, _serving.attention, floats, arguments)
+        results = _serving.infer(library, _serving.attention, floats, arguments, "attention")
     else:
-        run = _RUNNERS.get(library) or _find_runner(library)
+        run = (None if traced else _RUNNERS.get(library)) or _find_runner(library)
         results = run(q, k, v, extras, options, placement, return_lse)
     return results if return_lse else results[0]
 
 
 def _find_runner(library: Library) -> Runner:
     if library.differentiable:
-        from . import _autograd
+        from . import _routes
 
-        return _RUNNERS.setdefault(library, _autograd.attention)
-    return _RUNNERS.setdefault(library, functools.partial(_calls.attention, library))
+        if library.traced:
+            return _routes.dispatch_attention
+        return _RUNNERS.setdefault(library, _routes.attention)
+
+    def run(q: Any, k: Any, v: Any, extras: _calls.Extras | None, *rest: Any) -> tuple[Any, Any]:
+        extras = extras and _offsets.within(library, extras)
+        return _calls.attention(library, q, k, v, extras, *rest)
+
+    return _RUNNERS.setdefault(library, run)
 
 
 def _choose_seed(library: Library, q: Any, seed: Any) -> tuple[int, Any]:
     """Gives the seed as a number, or as an array that the kernel reads."""
     if seed is None:
         seed = library.draw_seed(q)
-    return (0, seed) if find_library(seed) else (seed_value(seed), None)
+    stored = isinstance(seed, library.array_class) or (type(seed) is not int and find_library(seed))
+    return (0, seed) if stored else (seed_value(seed), None)

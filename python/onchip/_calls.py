@@ -18,6 +18,7 @@ Extras = Sequence[Any]
 """The bias, mask, ALiBi slopes, sinks, stored seed and both offsets. Any may be None."""
 
 EXTRA_NAMES = ("bias", "mask", "alibi_slopes", "sinks", "seed", "cu_seqlens_q", "cu_seqlens_k")
+NO_EXTRAS = (None,) * len(EXTRA_NAMES)
 
 last_report: _native.Report | None = None
 
@@ -34,8 +35,9 @@ def attention(
 ) -> tuple[Any, Any]:
     """Returns the output, and the log-sum-exp if it is asked for."""
     global last_report
-    inputs = _inputs(library, q, k, v, extras)
-    first, _, values, _ = inputs
+    describe = library.describe
+    first, keys, values = describe("q", q), describe("k", k), describe("v", v)
+    inputs = first, keys, values, None if extras is None else describe_extras(library, extras)
     queue = find_queue(library, first, placement)
     shape, dtype = first[SHAPE], first[DTYPE]
     if shape != values[SHAPE]:
@@ -61,8 +63,9 @@ def attention_backward(
     """
     global last_report
     q, k, v, *extras = arrays
-    inputs = _inputs(library, q, k, v, extras)
-    bias, _, _, sinks, *_ = inputs[3] or [None] * len(EXTRA_NAMES)
+    describe, described_extras = library.describe, describe_extras(library, extras)
+    inputs = describe("q", q), describe("k", k), describe("v", v), described_extras
+    bias, _, _, sinks, *_ = described_extras
     out, lse, d_out, d_lse = given
 
     def gradient(of: Raw) -> Raw:
@@ -101,23 +104,17 @@ def merge(
     return library.deliver(out), library.deliver(lse)
 
 
-def _inputs(
-    library: Library, q: Any, k: Any, v: Any, extras: Extras | None
-) -> tuple[Raw, Raw, Raw, list[Raw | None] | None]:
-    describe = library.describe
-    described = None if extras is None else describe_extras(library, extras)
-    return describe("q", q), describe("k", k), describe("v", v), described
-
-
 def describe_extras(library: Library, extras: Extras) -> list[Raw | None]:
     return [
-        None if array is None else _offsets.describe(library, name, array)
-        for name, array in zip(EXTRA_NAMES, extras, strict=True)
+        None if array is None else _offsets.describe(library, EXTRA_NAMES[index], array)
+        for index, array in enumerate(extras)
     ]
 
 
 def lse_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Swaps tokens and heads. Slices let a wrong rank through to the native half's error."""
+    if len(shape) == 4:
+        return shape[0], shape[2], shape[1]
     return shape[:-3] + shape[-2:-1] + shape[-3:-2]
 
 

@@ -43,7 +43,9 @@ class Limits(NamedTuple):
     memory_reuse: bool = True
 
 
-_process_limits = Limits()
+NO_LIMITS = Limits()
+
+_process_limits = NO_LIMITS
 _scoped_limits: ContextVar[Limits | None] = ContextVar("onchip_limits", default=None)
 
 
@@ -124,6 +126,13 @@ def device_options(
         limits = limits._replace(shared_memory_limit=size)
     if memory_reuse is not None:
         limits = limits._replace(memory_reuse=flag("memory_reuse", memory_reuse))
+    with use_limits(limits):
+        yield
+
+
+@contextlib.contextmanager
+def use_limits(limits: Limits) -> Iterator[None]:
+    """Puts limits in force for this thread."""
     token = _scoped_limits.set(limits)
     try:
         yield

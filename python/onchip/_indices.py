@@ -14,7 +14,7 @@ def describe(library: Library, name: str, indices: Any) -> Raw | None:
     """Finds the memory of `indices`, or of a converted copy that is made where they are."""
     if indices is None:
         return None
-    owner = find_library(indices)
+    owner = library if isinstance(indices, library.array_class) else find_library(indices)
     if owner is None:
         return _from_lists(name, indices)
     raw = owner.describe(name, indices)

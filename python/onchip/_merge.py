@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from . import _calls
 from ._arrays import library_of, require
-from ._devices import current_limits
+from ._devices import NO_LIMITS, current_limits
 
 Array = TypeVar("Array")
 
@@ -37,12 +37,13 @@ def merge(
     for name, parts in (("outs", outs), ("lses", lses)):
         for index, part in enumerate(parts):
             require(library, f"{name}[{index}]", part)
-    placement = None if device is None else str(device), current_limits()
+    limits = NO_LIMITS if library.traced else current_limits()
+    placement = None if device is None else str(device), limits
     if not library.differentiable:
         return _calls.merge(library, outs, lses, placement)
-    from . import _autograd
+    from . import _routes
 
-    return _autograd.merge(outs, lses, placement)
+    return (_routes.dispatch_merge if library.traced else _routes.merge)(outs, lses, placement)
 
 
 def _parts(name: str, parts: Iterable[Array]) -> list[Array]:

@@ -21,6 +21,9 @@ _FORMATS = {
 
 def flag(name: str, value: Any) -> bool:
     """Takes what equals True or False. Truthiness would read the text "false" as True."""
+    if type(value) is bool:
+        # The branch makes torch.compile decide a comparison of dynamic sizes.
+        return True if value else False  # noqa: SIM210
     if _has_axes(value) or value not in (True, False):
         raise TypeError(f"{name} is {_brief(value)}; give True or False")
     return bool(value)
@@ -28,7 +31,8 @@ def flag(name: str, value: Any) -> bool:
 
 def whole_number(name: str, value: Any, least: int, most: int = _LARGEST) -> int:
     try:
-        number = operator.index(value)
+        # Converting an int would make torch.compile compile anew for each value.
+        number = value if type(value) is int else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {_brief(value)}; give a whole number") from None
     if not least <= number <= most:
@@ -40,10 +44,11 @@ def whole_number(name: str, value: Any, least: int, most: int = _LARGEST) -> int
 def number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if getattr(value, "requires_grad", False):
-        raise TypeError(f"{name} requires a gradient, which onchip does not give; pass a float")
-    if not hasattr(value, "__float__") or _has_axes(value):
-        raise TypeError(f"{name} is {_brief(value)}; give a number")
+    if type(value) is not int:
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"{name} requires a gradient, which onchip does not give; pass a float")
+        if not hasattr(value, "__float__") or _has_axes(value):
+            raise TypeError(f"{name} is {_brief(value)}; give a number")
     try:
         return float(value)
     except OverflowError:

@@ -34,8 +34,7 @@ class QuantizedKv(Blocks):
     def __init__(self, codes: Any, scales: Any, format: str, head_dim: int) -> None:
         library = library_of("codes", codes)
         require(library, "scales", scales)
-        self._codes, self._scales = codes, scales
-        self._head_dim = whole_number("head_dim", head_dim, 1)
+        super().__init__(codes, scales, whole_number("head_dim", head_dim, 1))
         self._format, dtype, *counts = _layout(format, self._head_dim)
         self._outer = tuple(library.describe("codes", codes)[SHAPE])[:-1]
         parts = ("codes", codes, dtype), ("scales", scales, "bf16")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,8 @@ class Rope:
         self._native = _native.Rope(
             self._size, 1e4 if base is None else base, self._interleaved, list(entries.items())
         )
+        # An operator takes no objects, and an exported program must outlive this one.
+        self._text = json.dumps({"rotary_dim": self._size, **self._keywords}, default=_plain)
 
     @property
     def rotary_dim(self) -> int:
@@ -85,6 +88,25 @@ def native_rope(rope: Any) -> _native.Rope | None:
     """What a ``rope=`` argument holds."""
     if rope is None:
         return None
+    return (rope if type(rope) is Rope else _checked(rope))._native
+
+
+def rope_to_text(rope: Any) -> str | None:
+    """A ``rope=`` argument as an operator takes it."""
+    return None if rope is None else _checked(rope)._text
+
+
+@functools.lru_cache(maxsize=64)
+def rope_from_text(text: str | None) -> Rope | None:
+    """Undoes `rope_to_text`."""
+    return None if text is None else Rope(**json.loads(text))
+
+
+def _checked(rope: Any) -> Rope:
     if not isinstance(rope, Rope):
         raise TypeError(f"rope is a {type(rope).__name__}; give an onchip.Rope")
-    return rope._native
+    return rope
+
+
+def _plain(value: Any) -> float | None:
+    return float(value) if hasattr(value, "__float__") else None

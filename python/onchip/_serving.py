@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _calls, _indices, _native
+from . import _calls, _indices, _native, _offsets
 from ._arrays import find_library, require
 from ._arrays.base import DTYPE, HOST, LOCATION, SHAPE, Library, Raw
 from ._calls import Extras, Placement, Queue
@@ -24,9 +24,8 @@ _GUARDS: dict[Library, Callable[..., Any]] = {}
 class Blocks:
     """What `QuantizedKv` holds."""
 
-    _codes: Any
-    _scales: Any
-    _head_dim: int
+    def __init__(self, codes: Any, scales: Any, head_dim: int) -> None:
+        self._codes, self._scales, self._head_dim = codes, scales, head_dim
 
 
 class Layer:
@@ -59,10 +58,8 @@ def is_over_cache(k: Any, cu_seqlens_k: Any, page_table: Any, kv_lengths: Any) -
     return cu_seqlens_k is None and len(getattr(k, "shape", ())) == 4
 
 
-def find_lengths(library: Library, cu_seqlens_k: Any, page_table: Any, kv_lengths: Any) -> Any:
-    """The lengths of a cache, which may have come as running totals."""
-    if cu_seqlens_k is None:
-        return kv_lengths
+def _find_lengths(library: Library, cu_seqlens_k: Any, page_table: Any, kv_lengths: Any) -> Any:
+    """The lengths of a cache, which have come as running totals."""
     if kv_lengths is not None or page_table is None:
         raise ValueError(
             "cu_seqlens_k cannot go with kv_lengths; give cu_seqlens_q alone to pack the queries"
@@ -71,36 +68,48 @@ def find_lengths(library: Library, cu_seqlens_k: Any, page_table: Any, kv_length
 
 
 def infer(
-    library: Library, function: Callable[..., Any], arrays: Sequence[Any], arguments: Sequence[Any]
+    library: Library,
+    function: Callable[..., Any],
+    arrays: Sequence[Any],
+    arguments: Sequence[Any],
+    operator: str | None = None,
 ) -> Any:
-    """Calls ``function(*arguments)``, unless one of `arrays` asks for a gradient."""
-    return (_GUARDS.get(library) or _find_guard(library))(function, arrays, arguments)
+    """Calls ``function(*arguments)``, unless one of `arrays` asks for a gradient.
+
+    `operator` names the function of `_operators.serving` that stands in when PyTorch is tracing.
+    """
+    guard = (None if library.traced else _GUARDS.get(library)) or _find_guard(library)
+    return guard(function, arrays, arguments, operator)
 
 
 def _find_guard(library: Library) -> Callable[..., Any]:
     if library.differentiable:
-        from . import _autograd
+        from . import _routes
 
-        return _GUARDS.setdefault(library, _autograd.infer)
-    return _GUARDS.setdefault(library, lambda function, _, arguments: function(*arguments))
+        return _routes.infer if library.traced else _GUARDS.setdefault(library, _routes.infer)
+    return _GUARDS.setdefault(library, lambda function, _, arguments, __: function(*arguments))
 
 
 def attention(
     library: Library,
     arrays: tuple[Any, Any, Any, Extras | None],
-    addressing: tuple[Any, Any, Any],
+    addressing: tuple[Any, Any, Any, Any],
     keywords: tuple[Any, bool, Any, Any, Any, Any],
     options: Options,
     placement: Placement,
     with_lse: bool,
 ) -> tuple[Any, Any]:
-    """As `_calls.attention`. `keywords` is RoPE, batch invariance, the scales and the out type."""
+    """As `_calls.attention`.
+
+    `addressing` is a cache's table, its lengths and both offsets. `keywords` is RoPE, batch
+    invariance, the scales and the out type.
+    """
     q, k, v, extras = arrays
     rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype = keywords
     first = library.describe("q", q)
-    shape = tuple(first[SHAPE])
+    shape = (*first[SHAPE],)
     scales: tuple[Raw | None, Raw | None, Raw | None] = None, None, None
-    if not q_scale is k_scale is v_scale is None:
+    if not (q_scale is None and k_scale is None and v_scale is None):
         options, q_scale, k_scale = _fold(options, shape, q_scale, k_scale)
         scales = (
             describe_scale(library, "q_scale", q_scale, first),
@@ -115,17 +124,20 @@ def attention(
         queue = k.find_queue(library, first)
     else:
         keys, values = store(library.describe, "k", k), store(library.describe, "v", v)
-        serve = _native.serve
-        inputs = first, keys, values, address(library, addressing, "cu_seqlens_q")
-        value_dim = (values[1][1],) if values[1] else tuple(values[0][SHAPE])[-1:]
+        table, lengths, query_offsets, key_offsets = addressing
+        if key_offsets is not None:
+            lengths = _find_lengths(library, key_offsets, table, lengths)
+        where = address(library, (table, lengths, query_offsets), "cu_seqlens_q")
+        serve, inputs = _native.serve, (first, keys, values, where)
+        value_dim = (values[1][1],) if values[1] else (*values[0][SHAPE],)[-1:]
         queue = _calls.find_queue(library, first, placement)
     dtype = first[DTYPE]
     if out_dtype is not None or dtype == "fp8":
-        dtype = _output_type(out_dtype)
+        dtype = output_type(out_dtype)
     out = library.empty(first, shape[:-1] + value_dim, dtype)
     lse = library.empty(first, _calls.lse_shape(shape), "f32") if with_lse else None
-    described = extras and _calls.describe_extras(library, extras)
-    modifiers = native_rope(rope), batch_invariant, *scales
+    described = extras and _calls.describe_extras(library, _offsets.within(library, extras))
+    modifiers = None if rope is None else native_rope(rope), batch_invariant, *scales
     _calls.last_report = serve(queue, inputs, described, options, modifiers, (out, lse))
     return library.deliver(out), lse and library.deliver(lse)
 
@@ -188,7 +200,8 @@ def _finite(name: str, scale: Any) -> float:
     return value
 
 
-def _output_type(out_dtype: Any) -> str:
+def output_type(out_dtype: Any) -> str:
+    """The name of the type that ``out_dtype=`` asks for."""
     name = "bf16" if out_dtype is None else format_name(out_dtype)
     if name not in ("f32", "f16", "bf16"):
         raise TypeError(f"out_dtype is {out_dtype!r}; give bfloat16 or float16")

@@ -29,6 +29,13 @@ def find_library(value: Any) -> Library | None:
 
 def library_of(name: str, array: Any) -> Library:
     """The library of the argument that decides what kind of array a call returns."""
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and compiler.is_dynamo_compiling():
+        # Unlike importlib, torch.compile can follow an import statement.
+        from .torch import TRACED
+
+        if isinstance(array, TRACED.array_class):
+            return TRACED
     library = _BY_TYPE.get(type(array)) or find_library(array)
     if library is None:
         raise TypeError(
@@ -38,9 +45,14 @@ def library_of(name: str, array: Any) -> Library:
     return library
 
 
+def owns(library: Library, value: Any) -> bool:
+    """Whether `value` is one of the library's arrays."""
+    return isinstance(value, library.array_class) or find_library(value) is library
+
+
 def require(library: Library, name: str, array: Any) -> None:
     """Refuses a mix of libraries, which would lose gradients and the order of streams."""
-    if find_library(array) is not library:
+    if not owns(library, array):
         raise TypeError(
             f"{name} is a {type(array).__name__}, but the call's first array is a {library.name}; "
             "convert it to one too"

@@ -48,6 +48,10 @@ class Library(abc.ABC):
     lends_scratch = False
     """Whether working memory on a GPU comes from `empty` too."""
     differentiable = False
+    traced = False
+    """Whether ``torch.compile`` is reading the call. It must then touch no state of onchip's."""
+    array_class: Any = ()
+    """A class whose instances are sure to be its arrays, which saves looking their library up."""
     module: Any = None
     """Has its ``stack``, if it is a library whose arrays onchip can compute with."""
 

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, WrappedTensorError
 from .base import DTYPE, HOST, LARGEST_INDEX, LOCATION, OWNER, SHORT_NAMES, Library, Raw
+
+HAS_OPERATORS = hasattr(torch.library, "register_fake")
+"""Whether this PyTorch, as any from 2.4 on, can have onchip's custom operators."""
 
 _NAMES = {getattr(torch, long): short for long, short in SHORT_NAMES.items()}
 _TYPES = {short: dtype for dtype, short in _NAMES.items()}
@@ -36,17 +41,34 @@ def _row_major(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]
     return tuple(shape), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _require_plain(name: str, array: Tensor) -> None:
+    """Refuses a subclass that only stands for its elements, as a fake or distributed one does."""
+    if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise WrappedTensorError(f"{name} is a {type(array).__name__}; give a plain tensor")
+
+
 class PyTorch(Library):
     name = "PyTorch tensor"
     lends_scratch = True
     differentiable = True
+    array_class = Tensor
     module = torch
+    # Functions in C, since a call has few microseconds to spend.
+    stream = staticmethod(_current_stream)  # type: ignore[assignment]
+    deliver = staticmethod(operator.itemgetter(OWNER))  # type: ignore[assignment]
+
+    def __init__(self, traced: bool) -> None:
+        self.traced = traced
 
     def describe(self, name: str, array: Any) -> Raw:
+        if type(array) is not Tensor:
+            _require_plain(name, array)
         if array.is_cuda:
             location = array.get_device()
         elif array.is_cpu:
             location = HOST
+        elif array.is_meta:
+            raise WrappedTensorError(f"{name} is on meta; move it to the CPU or to CUDA")
         else:
             raise UnsupportedError(f"{name} is on {array.device}; move it to the CPU or to CUDA")
         if array.is_neg():
@@ -56,15 +78,15 @@ class PyTorch(Library):
             return array.data_ptr(), dtype, location, array.shape, array.stride(), array
         except RuntimeError as error:
             raise TypeError(
-                f"{name} is not a plain strided tensor; convert a sparse or nested one, "
-                "and call onchip outside torch.func's transforms"
+                f"{name} is not a plain strided tensor; convert a sparse or nested one"
             ) from error
 
     def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
         location = like[LOCATION]
         if location != HOST and _empty_on_current_gpu and location == _current_gpu():
             sizes, strides = _row_major(shape)
-            array = _empty_on_current_gpu(sizes, strides, _TYPES[dtype])
+            # A type that onchip does not take is for the native half to refuse.
+            array = _empty_on_current_gpu(sizes, strides, _TYPES.get(dtype) or like[OWNER].dtype)
         elif dtype == like[DTYPE]:
             array = like[OWNER].new_empty(size=shape)
         else:
@@ -90,9 +112,6 @@ class PyTorch(Library):
         array = like[OWNER].new_full((), value, dtype=torch.float32)
         return array.data_ptr(), "f32", like[LOCATION], (), None, array
 
-    def stream(self, location: int) -> int:
-        return _current_stream(location)
-
     def offsets_on_device(self, name: str, array: Any) -> Any:
         return self.to_indices(name, array) if array.is_cuda else None
 
@@ -103,9 +122,15 @@ class PyTorch(Library):
             raise TypeError(f"{name} is {array.dtype}; convert it to int32")
         return array.long().clamp(-1, LARGEST_INDEX).int()
 
+    def to_list(self, name: str, array: Any) -> Any:
+        if type(array) is not Tensor:
+            _require_plain(name, array)
+        return array.tolist()
+
     def draw_seed(self, like: Any) -> Any:
         # Drawn by the device's own generator, which checkpointing restores and graphs advance.
         return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
 
 
-LIBRARY = PyTorch()
+LIBRARY = PyTorch(traced=False)
+TRACED = PyTorch(traced=HAS_OPERATORS)

@@ -1,0 +1,187 @@
+"""Whole graphs under torch.compile."""
+
+import pytest
+
+torch = pytest.importorskip("torch", minversion="2.4")
+
+from torch.utils.checkpoint import checkpoint
+
+import onchip
+from reference import assert_accurate, attention, capture, qkv, randn
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_graphs():
+    torch.compiler.reset()
+
+
+def whole(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def in_two_parts(q, k, v):
+    half = k.shape[1] // 2
+    parts = [attention(q=q * 1, k=k[:, s], v=v[:, s]) for s in (slice(half), slice(half, None))]
+    return onchip.merge([out for out, _ in parts], [lse for _, lse in parts])
+
+
+def test_one_graph_serves_every_length():
+    def layer(q, k, v, window, bias, sinks):
+        options = {"causal": q.shape[1] > 1, "scale": q.shape[-1] ** -0.5}
+        return attention(q=q, k=k, v=v, window=window, bias=bias, sinks=sinks, **options)
+
+    compiled = whole(layer, dynamic=True)
+    for batch, queries, keys, left in ((3, 20, 33, 7), (5, 9, 41, 11)):
+        extras = {"window": (left, 0), "bias": randn(queries, keys), "sinks": randn(4)}
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_accurate(qkv(F32, "cpu", batch, queries, keys) | extras, compiled)
+
+
+def test_inductor_compiles_attention_and_merge(device):
+    compiled = whole(in_two_parts, "inductor")
+    tensors = [x.requires_grad_() for x in qkv(BF16, device, queries=20, keys=40).values()]
+    results = []
+    for layer in (compiled, in_two_parts):
+        with torch.set_grad_enabled(device == "cuda"):
+            out, lse = layer(*tensors)
+        results.append(
+            (out, lse, *(torch.autograd.grad(out.sum(), tensors) if out.grad_fn else ()))
+        )
+    torch.testing.assert_close(*results, atol=0.03, rtol=0.03)
+
+
+def test_offsets_may_be_lists_or_tensors(device):
+    compiled = whole(attention, dynamic=True)
+    for split in (5, 9):
+        keys = torch.tensor([0, split, 33], device=device)
+        offsets = {"cu_seqlens_q": [0, split, 20], "cu_seqlens_k": keys, "causal": True}
+        assert_accurate(qkv(BF16, device, None, 20, 33) | offsets, compiled)
+
+
+def test_bad_input_gets_the_usual_error():
+    q, k, v = qkv(F32, "cpu", heads=3).values()
+    with pytest.raises(ValueError) as direct:
+        onchip.attention(q, k, v)
+    with pytest.raises(ValueError) as compiled:
+        whole(onchip.attention)(q, k, v)
+    assert str(compiled.value) == str(direct.value)
+
+
+def test_autocast(device):
+    q, k, v = qkv(F32, device).values()
+
+    def layer(q, k, v):
+        with torch.autocast(device, BF16):
+            return onchip.attention(q, k, v.to(BF16), causal=True)
+
+    out = whole(layer)(q.requires_grad_(), k, v)
+    assert torch.equal(out, layer(q, k, v))
+    assert (out.dtype, torch.autograd.grad(out.sum(), q)[0].dtype) == (BF16, F32)
+
+
+def test_a_checkpointed_layer_drops_the_same_weights_again(device):
+    q, k, v = qkv(BF16, device, keys=64, kv_heads=4).values()
+    v = v.copy_(torch.eye(64)[None, :, None]).requires_grad_()
+
+    @whole
+    def layer(v):
+        return checkpoint(lambda v: onchip.attention(q, k, v, dropout=0.5), v, use_reentrant=False)
+
+    outs = [layer(v), layer(v)]
+    for out in outs:
+        # Out holds the weights that forward kept; d_v sums the ones that backward kept.
+        (d_v,) = torch.autograd.grad(out.sum(), v)
+        sums = out.float().sum(1).transpose(1, 2)
+        torch.testing.assert_close(d_v[..., 0].float(), sums, atol=0.02, rtol=0.02)
+    assert not torch.equal(outs[0] > 0, outs[1] > 0)
+
+
+@pytest.mark.parametrize("seed", [2**64 - 1, 2**63])
+def test_a_seed_keeps_all_its_bits(seed):
+    def layer(q, k, v):
+        return onchip.attention(q, k, v, dropout=0.5, seed=seed)
+
+    tensors = qkv(F32, "cpu").values()
+    assert torch.equal(whole(layer, "eager")(*tensors), layer(*tensors))
+
+
+@pytest.mark.parametrize("format", ["bf16", "int8"])
+def test_a_decoding_step_writes_its_cache(device, format):
+    rope, table = onchip.Rope(64), torch.tensor([[3, 0], [1, 2]], device=device)
+
+    def step(caches, q, k, v, lengths):
+        where = {"page_table": table, "kv_lengths": lengths, "rope": rope}
+        onchip.append_kv(*caches, k, v, **where, k_scale=0.5)
+        return onchip.attention(q, *caches, **where, k_scale=0.5, causal=True)
+
+    def decode(step):
+        q, k, v = qkv(BF16, device, queries=6, keys=6).values()
+        if format == "bf16":
+            caches = q.new_zeros(2, 4, 4, 2, 64).unbind()
+        else:
+            caches = [onchip.QuantizedKv.zeros((4, 4, 2, 64), format, like=q) for _ in "kv"]
+        tokens = [[x[:, [index]] for x in (q, k, v)] for index in range(6)]
+        lengths = [torch.full((2,), index + 1, device=device) for index in range(6)]
+        return torch.stack([step(caches, *x, n) for x, n in zip(tokens, lengths, strict=True)])
+
+    assert torch.equal(decode(whole(step)), decode(step))
+
+
+def test_a_page_table_may_be_ragged_lists():
+    q, k, v = qkv(F32, "cpu", queries=1, keys=4).values()
+
+    def layer(q):
+        return onchip.attention(q, k, v, page_table=[[1, 0], [0]], kv_lengths=[7, 2])
+
+    assert torch.equal(whole(layer, "eager")(q), layer(q))
+
+
+@pytest.mark.filterwarnings("ignore:.*(Dynamo|Graph break)")
+def test_a_kv_cache_runs_between_graphs():
+    q, k, v = qkv(F32, "cpu", batch=1, queries=5, keys=5).values()
+    cache = onchip.KvCache("f32", 2, 64, pages=4)
+
+    @torch.compile(backend="eager")
+    def step(sequence, q, k, v):
+        cache.append(sequence, k * 1, v)
+        return cache.attention(sequence, q * 1, causal=True) * 1
+
+    expected = onchip.attention(q, k, v, causal=True)
+    torch.testing.assert_close(step(cache.add_sequence(), q, k, v), expected)
+
+
+def test_a_compiled_layer_follows_the_stream_and_replays_in_a_graph(torch_cuda):
+    q, k, v = qkv(BF16, "cuda").values()
+    layer = whole(lambda: onchip.attention(q, k, v, causal=True))
+    graph, out = capture(layer)
+    v.normal_()
+    expected = onchip.attention(q, k, v, causal=True)
+    graph.replay()
+    assert torch.equal(out, expected)
+    values = v.clone()
+    v.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        v.copy_(values)
+        out = layer()
+    torch.cuda.synchronize()
+    assert torch.equal(out, expected)
+
+
+def test_pytorchs_own_cuda_graphs_train_through_it(torch_cuda):
+    def layer(q, k, v):
+        return onchip.attention(q, k, v, causal=True, deterministic=True)
+
+    compiled = whole(layer, "inductor", mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        tensors = [x.normal_().requires_grad_() for x in qkv(BF16, "cuda").values()]
+        results = [
+            (out := run(*tensors), *torch.autograd.grad(out, tensors, tensors[0].detach()))
+            for run in (compiled, layer)
+        ]
+        assert all(map(torch.equal, *results))
+        del results, out
