@@ -1,0 +1,218 @@
+"""Attention over a cache that the same call extends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._append import append_kv
+from .._attention import attention
+from .._errors import UnsupportedError
+from .._options import flag, whole_number
+from . import _pages
+from ._options import require_axes, score_options
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Stores new keys and values in a cache, if there are any, and attends over all that it holds.
+
+    The results carry no gradient. Options that are not listed are those of `flash_attn_func`.
+
+    Args:
+        q: ``[batch, queries, heads, head_dim]``.
+        k_cache: ``[rows, capacity, kv_heads, head_dim]``, or with a `block_table`,
+            ``[pages, page_size, kv_heads, head_dim]`` for any page size.
+        v_cache: Likewise.
+        k: ``[batch, tokens, kv_heads, head_dim]``, written in place from `cache_seqlens` on.
+        v: Likewise.
+        rotary_cos: ``[positions, rotary_dim / 2]``. With `rotary_sin` it turns `k` by its place in
+            the cache. Queries turn likewise if there is a window or `causal`, and otherwise all
+            by the position `cache_seqlens`.
+        rotary_sin: Likewise.
+        cache_seqlens: Where each sequence ends before this call: a number, or ``[batch]``. It is
+            not updated. By default the cache is full.
+        cache_batch_idx: ``[batch]``: the row of each sequence. By default they take the first rows.
+        cache_leftpad: ``[batch]``: where each sequence starts in its row.
+        block_table: ``[batch, pages a sequence]``.
+        rotary_interleaved: Pairs neighbouring elements, rather than the halves of `rotary_dim`.
+        num_splits: 0 splits the keys as suits the batch. Any other number fixes the order of the
+            sums, as ``batch_invariant`` does.
+        return_softmax_lse: Returns ``(out, lse)``, with `lse` as ``[batch, heads, queries]``.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["batch_invariant"] = whole_number("num_splits", num_splits, 0) > 0
+    options["return_lse"] = flag("return_softmax_lse", return_softmax_lse)
+    _check_shapes(q, k_cache, v_cache, k, v)
+    rows = _find_rows(q.shape[0], block_table, cache_batch_idx, cache_leftpad)
+    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    if cache_seqlens is None and k is not None:
+        raise ValueError("k and v are to be stored, but there is no cache_seqlens to say where")
+    if rows is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+    with torch.no_grad():
+        if cache_seqlens is None and rows is None:
+            _refuse_lone_rotary(rotary_cos, rotary_sin)
+            return attention(q, k_cache, v_cache, **options)
+        new = 0 if k is None else k.shape[1]
+        starts = _find_starts(
+            capacity if cache_seqlens is None else cache_seqlens, new, capacity, q
+        )
+        if k is None:
+            _refuse_lone_rotary(rotary_cos, rotary_sin)
+        elif rotary_cos is not None or rotary_sin is not None:
+            tables = _check_tables(rotary_cos, rotary_sin, capacity, q.shape[-1])
+            interleaved = flag("rotary_interleaved", rotary_interleaved)
+            moving = flag("causal", causal) or options["window"] is not None
+            q = _rotate(q, tables, _positions(starts, q.shape[1] if moving else 1), interleaved)
+            k = _rotate(k, tables, _positions(starts, new), interleaved)
+        lengths = starts + new if new else starts
+        if cache_leftpad is not None:
+            # A wrong length or start must not lead into the next row.
+            cache_leftpad = _check_leftpad(cache_leftpad, starts)
+            lengths = lengths.clamp(max=capacity) - cache_leftpad
+        table = rows
+        if rows is not None and (block_table is None or not _pages.is_page_size(k_cache.shape[1])):
+            if k is not None and v is not None and not _pages.rows_adjoin(k_cache, v_cache):
+                _scatter((k_cache, v_cache), (k, v), rows, _positions(starts, new))
+                k = None
+            k_cache, v_cache, table = _pages.cut(k_cache, v_cache, rows, cache_leftpad)
+        if k is not None:
+            append_kv(k_cache, v_cache, k, v, kv_lengths=lengths, page_table=table)
+        return attention(q, k_cache, v_cache, kv_lengths=lengths, page_table=table, **options)
+
+
+def _check_shapes(q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any) -> None:
+    require_axes("q", q, "batch", "queries", "heads", "head size")
+    require_axes("k_cache", k_cache, "rows", "tokens", "heads", "head size")
+    require_axes("v_cache", v_cache, *k_cache.shape[:3], "head size")
+    if (k is None) != (v is None):
+        raise ValueError("only one of k and v is given; give both, or neither")
+    if k is not None:
+        require_axes("k", k, q.shape[0], "tokens", *k_cache.shape[2:])
+        require_axes("v", v, *k.shape[:2], *v_cache.shape[2:])
+
+
+def _find_rows(
+    batch: int, block_table: Tensor | None, batch_idx: Tensor | None, leftpad: Tensor | None
+) -> Tensor | None:
+    """The rows of the cache that each sequence runs through, unless it has its own, whole."""
+    if block_table is not None:
+        if batch_idx is not None or leftpad is not None:
+            raise UnsupportedError(
+                "block_table cannot go with cache_batch_idx or cache_leftpad; "
+                "let the table choose the pages"
+            )
+        require_axes("block_table", block_table, batch, "pages a sequence")
+        return block_table
+    if leftpad is not None:
+        require_axes("cache_leftpad", leftpad, batch)
+    if batch_idx is not None:
+        require_axes("cache_batch_idx", batch_idx, batch)
+        return batch_idx[:, None]
+    if leftpad is not None:
+        return torch.arange(batch, dtype=torch.int32, device=leftpad.device)[:, None]
+    return None
+
+
+def _find_starts(cache_seqlens: int | Tensor, new: int, capacity: int, q: Tensor) -> Tensor:
+    """Where each sequence's new tokens go. What the host can see to be wrong is refused."""
+    batch = q.shape[0]
+    if isinstance(cache_seqlens, Tensor):
+        starts = cache_seqlens.expand(batch) if cache_seqlens.ndim == 0 else cache_seqlens
+        require_axes("cache_seqlens", starts, batch)
+        if _is_visible(starts):
+            for start in starts.tolist():
+                _check_room(start, new, capacity)
+        return starts
+    start = _check_room(cache_seqlens, new, capacity)
+    return torch.full((batch,), start, dtype=torch.int32, device=q.device)
+
+
+def _check_room(given: int, new: int, capacity: int) -> int:
+    start = whole_number("cache_seqlens", given, 0)
+    if start + new > capacity:
+        raise ValueError(
+            f"cache_seqlens is {start} and {new} tokens are new, but a sequence has room for "
+            f"{capacity}; make the cache larger"
+        )
+    return start
+
+
+def _check_leftpad(leftpad: Tensor, starts: Tensor) -> Tensor:
+    if _is_visible(leftpad) and _is_visible(starts) and ((leftpad < 0) | (leftpad > starts)).any():
+        raise ValueError("cache_leftpad must be between 0 and cache_seqlens, which counts it too")
+    return leftpad.clamp(min=0)
+
+
+def _is_visible(indices: Tensor) -> bool:
+    """Whether the host can read them, with no wait."""
+    return not torch.compiler.is_compiling() and type(indices) is Tensor and indices.is_cpu
+
+
+def _positions(starts: Tensor, count: int) -> Tensor:
+    return starts[:, None] + torch.arange(count, device=starts.device)
+
+
+def _scatter(
+    caches: Sequence[Tensor], tokens: Sequence[Tensor], rows: Tensor, positions: Tensor
+) -> None:
+    """Stores new tokens in caches whose pages can be read but not written."""
+    length = caches[0].shape[1]
+    where = rows.gather(1, positions // length), positions % length
+    for cache, new in zip(caches, tokens, strict=True):
+        cache[where] = new.to(cache.dtype)
+
+
+def _refuse_lone_rotary(cos: Any, sin: Any) -> None:
+    if cos is not None or sin is not None:
+        raise ValueError(
+            "rotary_cos and rotary_sin turn new keys, but there are none; give k and v"
+        )
+
+
+def _check_tables(cos: Any, sin: Any, capacity: int, head_dim: int) -> tuple[Tensor, Tensor]:
+    require_axes("rotary_cos", cos, "positions", "rotary_dim / 2")
+    require_axes("rotary_sin", sin, *cos.shape)
+    if cos.shape[0] < capacity or 2 * cos.shape[1] > head_dim:
+        raise ValueError(
+            f"rotary_cos has shape {list(cos.shape)}; give at least {capacity} positions, which a "
+            f"sequence has room for, and at most {head_dim // 2} angles, which is half a head"
+        )
+    return cos, sin
+
+
+def _rotate(x: Tensor, tables: Sequence[Tensor], positions: Tensor, interleaved: bool) -> Tensor:
+    """Tables may hold any angles, so the kernels' own RoPE cannot stand in for them."""
+    count, pairs = tables[0].shape
+    # A wrong length on a GPU must not read outside the tables.
+    positions = positions.clamp(0, count - 1)
+    cos, sin = (table[positions][:, :, None].float() for table in tables)
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    a, b, turned = x[..., first], x[..., second], x.clone()
+    turned[..., first] = torch.addcmul(a * cos, b, sin, value=-1)
+    turned[..., second] = torch.addcmul(a * sin, b, cos)
+    return turned

@@ -1,0 +1,72 @@
+"""Shows flash-attn's caches to the kernels as pages that they take, mostly with no copy.
+
+A row is one entry of a cache's first axis: a sequence's room, or a page of any size. Cut into small
+pages, the rows can be reordered or entered part of the way along by a table alone.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._options import require_axes
+
+_PAGE_SIZES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
+
+
+def is_page_size(size: int) -> bool:
+    """Whether the kernels take pages of this size as they are."""
+    return any(size == known for known in _PAGE_SIZES)
+
+
+def rows_adjoin(k: Tensor, v: Tensor) -> bool:
+    """Whether each row starts where the one before ends. Only then can its pages be written."""
+    return all(x.shape[0] <= 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in (k, v))
+
+
+def readable_pages(k: Tensor, v: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A paged cache and its table, in pages that the kernels take."""
+    for name, cache in (("k", k), ("v", v)):
+        require_axes(name, cache, "pages", "page size", "heads", "head size")
+    return (k, v, block_table) if is_page_size(k.shape[1]) else cut(k, v, block_table)
+
+
+def cut(
+    k: Tensor, v: Tensor, rows: Tensor, skipped: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives pages of keys and values, and a table that visits `rows` ``[batch, count]`` in order.
+
+    With `skipped` ``[batch]``, each sequence starts that many tokens into its only row.
+    """
+    count, length = k.shape[:2]
+    pitch = _pitch(k, v)
+    if pitch is None:
+        k, v, pitch = k.contiguous(), v.contiguous(), length
+    sizes = _PAGE_SIZES if skipped is None else (1,)
+    size = next(size for size in sizes if length % size == 0 and pitch % size == 0)
+    pages = ((count - 1) * pitch + length) // size
+    within = torch.arange(length // size, dtype=torch.int32, device=rows.device)
+    if skipped is not None:
+        within = within + skipped[:, None, None]
+    # A row that does not exist must not turn into one that does.
+    table = rows[..., None].clamp(-1, count) * (pitch // size) + within
+
+    def view(x: Tensor) -> Tensor:
+        shape = pages, size, *x.shape[2:]
+        if pitch == length:
+            return x.view(shape)
+        return x.as_strided(shape, (size * x.stride(1), *x.stride()[1:]))
+
+    return view(k), view(v), table.flatten(1)
+
+
+def _pitch(k: Tensor, v: Tensor) -> int | None:
+    """How many tokens' strides lie between the starts of two rows, if both caches agree."""
+    if rows_adjoin(k, v):
+        return k.shape[1]
+    # Compiled code does not promise the gaps between the rows.
+    if torch.compiler.is_compiling() or not k.stride(1):
+        return None
+    pitch = k.stride(0) // k.stride(1)
+    agree = all(x.stride(0) == pitch * x.stride(1) for x in (k, v))
+    return pitch if agree and pitch >= k.shape[1] else None
