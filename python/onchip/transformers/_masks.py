@@ -1,0 +1,161 @@
+"""Masks that are the eager implementation's to a model, and a few options to the kernels.
+
+Models may slice a mask, add to it or apply it themselves, so what they get behaves as the full
+``[batch, 1, queries, keys]`` of floats. It is only built if they do.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from ._rules import Rule, find_rule
+
+_FROM_SHAPE = {"shape", "dtype", "device", "ndim", "size", "dim", "requires_grad", "is_cuda"}
+
+
+class Pattern:
+    """What a mask says, as options of `onchip.attention`."""
+
+    def __init__(
+        self,
+        *,
+        left: int | None = None,
+        right: int | None = None,
+        keys: int | None = None,
+        keep: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> None:
+        self.left, self.right = left, right
+        self.keys = keys
+        """How many keys there are up to the last query's own, if a cache has room for more."""
+        self.keep = keep
+        """Booleans that broadcast to the scores."""
+        self.offsets = offsets
+        """Where sequences start among all the batch's tokens, if they are packed."""
+
+
+class LazyMask(Tensor):
+    """Turns into the full mask in any operation on its elements."""
+
+    onchip_pattern: Pattern | None
+    build: Callable[[], Tensor]
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+        if name in _FROM_SHAPE:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
+        if name == "detach":
+            return args[0]
+        args, kwargs = tree_map_only(LazyMask, LazyMask._fill, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def _fill(self) -> Tensor:
+        # From now on the elements may be changed in place, which the pattern would not show.
+        self.onchip_pattern = None
+        return self.build()
+
+
+def make_mask(*, batch_size: int, kv_length: int, **given: Any) -> Tensor:
+    """Takes what transformers gives every mask function."""
+    given |= {"batch_size": batch_size, "kv_length": kv_length}
+    given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    if "cache_position" in given:  # Before transformers 5.
+        positions = given["cache_position"]
+        queries, first, device = positions.shape[0], positions[0], positions.device
+    else:
+        queries, first, device = given["q_length"], given.get("q_offset", 0), given.get("device")
+    pattern = _find_pattern(given, queries, first)
+    mask: Any
+    if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        # The compiler leaves out what is never read.
+        mask = masking_utils.eager_mask(**given)
+    else:
+        # NaN, so that nothing can read the stand-in unnoticed.
+        blank = torch.full((), torch.nan, dtype=given.get("dtype", torch.float32), device=device)
+        mask = blank.expand(batch_size, 1, queries, kv_length).as_subclass(LazyMask)
+        # A static cache counts its tokens in place.
+        given |= {name: x.clone() for name, x in given.items() if _is_counter(x)}
+        mask.build = functools.cache(lambda: masking_utils.eager_mask(**given))
+    mask.onchip_pattern = pattern
+    return mask  # type: ignore[no-any-return]
+
+
+def _is_counter(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+def _find_pattern(given: dict[str, Any], queries: int, first: Any) -> Pattern:
+    rule = None
+    # A model's own mask functions are the ones that need vmap.
+    if not given.get("use_vmap", False):
+        rule = find_rule(given.get("mask_function", masking_utils.causal_mask_function))
+    pattern = None if rule is None else _apply(rule, given, queries, first)
+    return Pattern(keep=masking_utils.sdpa_mask(**given)) if pattern is None else pattern
+
+
+def _apply(rule: Rule, given: dict[str, Any], queries: int, first: Any) -> Pattern | None:
+    """Places a rule over these queries and keys, if the kernels' diagonal can be put on its own."""
+    keys, skipped, padding = (
+        given["kv_length"],
+        given.get("kv_offset", 0),
+        given.get("attention_mask"),
+    )
+    if rule.sequences is not None:
+        if padding is not None or queries != keys or rule.sequences.shape[1] != keys:
+            return None
+        # Sequences are numbered in order, so that each is one run of tokens.
+        ordered = (rule.sequences[:, 1:] >= rule.sequences[:, :-1]).all()
+        if _is_recording(ordered):
+            torch._assert_async(ordered, "the sequences of a packed row are out of order")
+        elif not ordered:
+            return None
+        return Pattern(left=rule.left, right=rule.right, offsets=_find_offsets(rule.sequences))
+    if isinstance(skipped, Tensor):
+        return None
+    end = keys
+    if rule.left is not None or rule.right is not None:
+        if isinstance(first, Tensor):
+            # Reading it would wait for the GPU, and the full mask of one query is small.
+            if queries == 1 or is_compiling():
+                return None
+            first = int(first)
+        end = first + queries - skipped
+        if end > keys or end < 0 or (end < keys and rule.right != 0):
+            return None
+    # A window that hides nothing would only cost a kernel of its own.
+    left = None if rule.left is None or (not is_compiling() and rule.left >= end - 1) else rule.left
+    keep = None
+    if padding is not None:
+        # A static cache's spare room may have no entries.
+        keep = torch.nn.functional.pad(padding, (0, max(skipped + end - padding.shape[1], 0)))
+        keep = keep[:, None, None, skipped : skipped + end].bool()
+        if queries > 1 and not _is_recording(keep) and keep.all():
+            keep = None
+    return Pattern(left=left, right=rule.right, keys=end, keep=keep)
+
+
+def _is_recording(tensor: Tensor) -> bool:
+    """Whether a decision from its elements would be wrongly repeated, or cannot be made."""
+    if is_compiling() or torch.jit.is_tracing() or type(tensor) is not Tensor:  # type: ignore[attr-defined,no-untyped-call]
+        return True
+    return tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _find_offsets(sequences: Tensor) -> Tensor:
+    changes = sequences[:, 1:] != sequences[:, :-1]
+    starts = torch.nn.functional.pad(changes, (1, 0), value=True).flatten()
+    return torch.nn.functional.pad(starts, (0, 1), value=True).nonzero().flatten().int()
