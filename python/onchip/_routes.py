@@ -163,7 +163,7 @@ def _is_tracked(arrays: Sequence[Any]) -> bool:
     """Whether a call has to go through autograd."""
     if is_grad_enabled():
         for array in arrays:
-            if array is not None and getattr(array, "requires_grad", False):
+            if array is not None and isinstance(array, Tensor) and array.requires_grad:
                 return True
     # Tangents of forward-mode differentiation must be refused there, not dropped here.
     return forward_ad._current_level >= 0

@@ -67,7 +67,7 @@ def scaled_dot_product_attention(
         "dropout": 0.0 if dropout == 1 else dropout,
     }
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-        options, attn_mask = options | _read_causal_bias(attn_mask, is_causal), None
+        options, attn_mask = {**options, **_read_causal_bias(attn_mask, is_causal)}, None
     grouped = enable_gqa is not False and flag("enable_gqa", enable_gqa)
     attend = _jagged if query.is_nested or key.is_nested or value.is_nested else _dense
     out = attend(query, key, value, attn_mask, grouped, options)
@@ -83,7 +83,7 @@ def _dense(
     if not (usual and q.shape[0] == k.shape[0] and (grouped or q.shape[1] == k.shape[1])):
         q, k, v, batch = _broadcast(q, k, v, grouped)
     if mask is not None:
-        options = options | _read_mask(mask, batch, rank)
+        options = {**options, **_read_mask(mask, batch, rank)}
     sizes = q.shape[:2]
     unshared = mask is None and sizes == k.shape[:2] and q.shape[2] > 1
     if contiguous and unshared and q.is_contiguous() and k.is_contiguous() and v.is_contiguous():

@@ -51,14 +51,14 @@ class PyTorch(Library):
     name = "PyTorch tensor"
     lends_scratch = True
     differentiable = True
-    array_class = Tensor
     module = torch
     # Functions in C, since a call has few microseconds to spend.
     stream = staticmethod(_current_stream)  # type: ignore[assignment]
     deliver = staticmethod(operator.itemgetter(OWNER))  # type: ignore[assignment]
 
     def __init__(self, traced: bool) -> None:
-        self.traced = traced
+        # On the instance, since older releases of torch.compile cannot read a class from a class.
+        self.traced, self.array_class = traced, Tensor
 
     def describe(self, name: str, array: Any) -> Raw:
         if type(array) is not Tensor:

@@ -120,7 +120,7 @@ def flash_attn_varlen_func(
             ``[pages, page_size, kv_heads, head_dim]``, and the backward pass is an error.
     """
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
     if block_table is None:
         return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
     with torch.no_grad():
@@ -152,7 +152,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """As `flash_attn_varlen_func`, with ``kv [keys, 2, kv_heads, head_dim]``."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
     require_axes("kv", kv, "keys", 2, *_HEADS)
     k, v = kv.unbind(1)
     return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
@@ -173,7 +173,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """As `flash_attn_varlen_func`, with ``qkv [tokens, 3, heads, head_dim]``."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens, cu_seqlens
     require_axes("qkv", qkv, "tokens", 3, *_HEADS)
     q, k, v = qkv.unbind(1)
     return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
