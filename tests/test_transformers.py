@@ -33,7 +33,13 @@ MODELS = {
     "mistral": DECODER | {"sliding_window": 5},
     "gemma2": DECODER
     | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 30},
-    "gpt_oss": DECODER | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": DECODER
+    | {
+        "sliding_window": 5,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
+    },
     "bert": DECODER | {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.1},
     "t5": {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2},
     # It applies its mask itself, and never calls an attention function.
@@ -44,6 +50,8 @@ LENGTH = 20
 
 def pair(name, device="cpu", **changes):
     """One model twice: with eager attention, and with onchip's."""
+    if name == "bert" and transformers.__version__ < "5":
+        pytest.skip("BERT takes a registered attention only from transformers 5 on")
     auto = transformers.AutoModel if name in ("bert", "t5") else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(name, **MODELS[name] | changes)
     models = []
@@ -197,14 +205,18 @@ def test_checkpointing_repeats_dropout(reentrant, calls):
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="older masks are not read when compiled")
-@pytest.mark.parametrize("padding", ["left", "packed"])
-def test_a_model_compiles_whole_with_no_full_mask(padding):
+@pytest.mark.parametrize(("padding", "part"), [("packed", ""), ("left", "model.layers.0")])
+def test_a_model_or_a_layer_compiles_whole_with_no_full_mask(padding, part):
     graphs = []
     eager, ours = pair("mistral", num_hidden_layers=1)
     torch.compiler.reset()
-    ours.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    ours.get_submodule(part).compile(
+        fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward
+    )
     inputs = text(padding=padding)
-    assert_agree(results(ours, inputs), results(eager, inputs))
+    for _ in range(2):
+        assert_agree(results(ours, inputs), results(eager, inputs))
+    assert len(graphs) == 1
     operator = torch.ops.onchip.attention.default
     (call,) = [node for node in graphs[0].graph.nodes if node.target is operator]
     names = [argument.name for argument in operator._schema.arguments]
@@ -235,6 +247,16 @@ def test_a_mask_that_is_changed_in_place_or_not_understood_is_still_honoured():
         out, _ = _layer.attend(None, q, k, v, mask)
         reference = torch.nn.functional.scaled_dot_product_attention(q, k, v, expected)
         torch.testing.assert_close(out.transpose(1, 2), reference)
+
+
+def test_moving_or_casting_a_mask_does_not_build_it():
+    sizes = {"batch_size": 2, "kv_length": 9, "q_length": 9, "cache_position": torch.arange(9)}
+    mask = _masks.make_mask(**sizes, dtype=torch.float32).to("cpu", non_blocking=True).detach()
+    mask.requires_grad = False
+    assert torch.is_floating_point(mask)
+    narrow = mask.to(torch.bfloat16)
+    assert narrow.onchip_pattern.right == 0
+    assert torch.equal(narrow == 0, torch.ones(2, 1, 9, 9, dtype=torch.bool).tril())
 
 
 def test_a_sink_for_each_query():

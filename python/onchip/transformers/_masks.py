@@ -7,7 +7,7 @@ Models may slice a mask, add to it or apply it themselves, so what they get beha
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,12 @@ from transformers import masking_utils
 
 from ._rules import Rule, find_rule
 
-_FROM_SHAPE = {"shape", "dtype", "device", "ndim", "size", "dim", "requires_grad", "is_cuda"}
+# What checkpointing, FSDP, device maps and the compiler ask of every input, besides `is_*`.
+_METADATA = {
+    *("shape", "ndim", "size", "dim", "numel", "__len__", "stride", "storage_offset", "layout"),
+    *("dtype", "element_size", "device", "get_device", "untyped_storage", "names", "has_names"),
+    *("requires_grad", "grad", "grad_fn", "grad_dtype", "_base", "_version", "_is_view"),
+}
 
 
 class Pattern:
@@ -53,13 +58,20 @@ class LazyMask(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
-        if name == "__get__":
+        if name in ("__get__", "__set__"):
             name = getattr(function.__self__, "__name__", "")
-        if name in _FROM_SHAPE:
+        if name in _METADATA or name.startswith(("is_", "_is_")):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         if name == "detach":
             return args[0]
+        if name == "to" and isinstance(args[0], LazyMask) and args[0].onchip_pattern is not None:
+            mask, moved = args[0], torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            moved = moved.to(*args[1:], **(kwargs or {}))
+            if moved.dtype == mask.dtype and moved.device == mask.device:
+                return mask
+            if moved.is_floating_point():
+                return _lazy(mask.onchip_pattern, mask.shape, moved, lambda: mask.build().to(moved))
         args, kwargs = tree_map_only(LazyMask, LazyMask._fill, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -71,27 +83,37 @@ class LazyMask(Tensor):
 
 def make_mask(*, batch_size: int, kv_length: int, **given: Any) -> Tensor:
     """Takes what transformers gives every mask function."""
-    given |= {"batch_size": batch_size, "kv_length": kv_length}
-    given |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    given.update(batch_size=batch_size, kv_length=kv_length)
+    given.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     if "cache_position" in given:  # Before transformers 5.
         positions = given["cache_position"]
         queries, first, device = positions.shape[0], positions[0], positions.device
     else:
         queries, first, device = given["q_length"], given.get("q_offset", 0), given.get("device")
     pattern = _find_pattern(given, queries, first)
-    mask: Any
-    if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if _is_tracing():
         # The compiler leaves out what is never read.
-        mask = masking_utils.eager_mask(**given)
-    else:
-        # NaN, so that nothing can read the stand-in unnoticed.
-        blank = torch.full((), torch.nan, dtype=given.get("dtype", torch.float32), device=device)
-        mask = blank.expand(batch_size, 1, queries, kv_length).as_subclass(LazyMask)
-        # A static cache counts its tokens in place.
-        given |= {name: x.clone() for name, x in given.items() if _is_counter(x)}
-        mask.build = functools.cache(lambda: masking_utils.eager_mask(**given))
-    mask.onchip_pattern = pattern
-    return mask  # type: ignore[no-any-return]
+        mask: Any = masking_utils.eager_mask(**given)
+        mask.onchip_pattern = pattern
+        return mask  # type: ignore[no-any-return]
+    # A static cache counts its tokens in place.
+    given |= {name: x.clone() for name, x in given.items() if _is_counter(x)}
+    like = torch.empty(0, dtype=given.get("dtype", torch.float32), device=device)
+    shape = batch_size, 1, queries, kv_length
+    return _lazy(pattern, shape, like, lambda: masking_utils.eager_mask(**given))
+
+
+def _lazy(
+    pattern: Pattern | None, shape: Sequence[int], like: Tensor, build: Callable[[], Any]
+) -> LazyMask:
+    # NaN, so that nothing can read the stand-in unnoticed.
+    mask = Tensor._make_subclass(LazyMask, like.new_full((), torch.nan).expand(shape))
+    mask.onchip_pattern, mask.build = pattern, functools.cache(build)
+    return mask
+
+
+def _is_tracing() -> bool:
+    return is_compiling() or torch._C._is_tracing()
 
 
 def _is_counter(value: Any) -> bool:
@@ -150,7 +172,7 @@ def _apply(rule: Rule, given: dict[str, Any], queries: int, first: Any) -> Patte
 
 def _is_recording(tensor: Tensor) -> bool:
     """Whether a decision from its elements would be wrongly repeated, or cannot be made."""
-    if is_compiling() or torch.jit.is_tracing() or type(tensor) is not Tensor:  # type: ignore[attr-defined,no-untyped-call]
+    if _is_tracing() or type(tensor) is not Tensor:
         return True
     return tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
