@@ -7,7 +7,7 @@ the same kind of array.
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _native, plan
+from . import _native, kernel_cache, plan
 from ._append import append_kv
 from ._attention import attention
 from ._devices import DeviceInfo, device_options, devices, set_num_threads
@@ -34,6 +34,7 @@ __all__ = [
     "attention",
     "device_options",
     "devices",
+    "kernel_cache",
     "last_report",
     "merge",
     "plan",

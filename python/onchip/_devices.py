@@ -58,8 +58,7 @@ def current_limits() -> Limits:
 def open_device(which: int | str, limits: Limits) -> _native.Device:
     """Opens a device, given by location or by name, once."""
     if which not in (-1, "cpu"):
-        for root in sys.path:
-            _search_for_nvrtc(root)
+        find_nvrtc()
     # Every name of a device shares its threads and loaded kernels, and a GPU uses no threads.
     if isinstance(which, str):
         return open_device(_native.Device(which, *limits).location, limits)
@@ -68,9 +67,14 @@ def open_device(which: int | str, limits: Limits) -> _native.Device:
     return _native.Device("cpu" if which < 0 else f"cuda:{which}", *limits)
 
 
+def find_nvrtc() -> None:
+    """Lets the compiler be found wherever this interpreter would import NVIDIA's wheels from."""
+    for root in sys.path:
+        _search_for_nvrtc(root)
+
+
 @functools.cache
 def _search_for_nvrtc(root: str) -> None:
-    """Lets the compiler be found wherever this interpreter would import NVIDIA's wheels from."""
     if os.path.isdir(os.path.join(root, "nvidia")):
         _native.add_search_root(os.path.abspath(root))
 

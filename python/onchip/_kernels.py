@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import _calls, _native
-from ._devices import current_limits, open_device
+from ._devices import Limits, current_limits, find_nvrtc, open_device
 from ._options import flag, format_name, type_name, whole_number
 
 
@@ -35,6 +35,7 @@ def warm(
     group: int = 1,
     batch_invariant: bool = False,
     device: Any = "auto",
+    target: str | None = None,
 ) -> _native.Report:
     """Chooses one variant's kernel and compiles it if need be, so that no later call waits for it.
 
@@ -43,6 +44,8 @@ def warm(
     that is read with ``kv_lengths``, and `packed` then stays False. Decoding has its own kernels:
     give the `queries` that a sequence has, and the `group` of query heads that share a KV head.
     Other lengths and batch sizes never change the kernel. Several threads may compile at once.
+
+    A `target` such as ``"sm_90"`` fills the kernel cache for that chip, which needs no GPU.
     """
     switches = {
         "causal": causal,
@@ -60,7 +63,7 @@ def warm(
     group = whole_number("group", group, 1)
     decode = None if queries is None else (whole_number("queries", queries, 0), group)
     return _native.warm(
-        open_device(str(device), current_limits()),
+        _find_destination(str(device), target),
         type_name(dtype),
         whole_number("head_dim", head_dim, 1),
         whole_number("value_dim", head_dim if value_dim is None else value_dim, 1),
@@ -68,3 +71,14 @@ def warm(
         (None if kv_format is None else format_name(kv_format), decode),
         [flag(name, value) for name, value in switches.items()],
     )
+
+
+def _find_destination(device: str, target: str | None) -> _native.Device | tuple[str, Limits]:
+    if target is None:
+        return open_device(device, current_limits())
+    if not isinstance(target, str):
+        raise TypeError(f"target is {target!r}; give a chip's name, such as 'sm_90'")
+    if device != "auto":
+        raise ValueError("both device and target are given; give the one or the other")
+    find_nvrtc()
+    return target, current_limits()

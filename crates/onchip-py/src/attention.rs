@@ -4,8 +4,9 @@ use onchip::{Align, Attention, AttentionSpec, GradientsMut, OutputsMut, ViewMut}
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::device::{Device, Report};
+use crate::device::Report;
 use crate::error::Result;
+use crate::kernel_cache::Destination;
 use crate::raw::Raw;
 use crate::scratch::{Hint, Pass};
 use crate::session::Session;
@@ -186,7 +187,7 @@ pub fn attention_backward<'py>(
 /// `decode` is the queries and the heads of a group.
 #[pyfunction]
 pub fn warm(
-    device: &Bound<'_, Device>,
+    destination: &Bound<'_, PyAny>,
     dtype: &str,
     head_dim: usize,
     value_dim: usize,
@@ -224,6 +225,5 @@ pub fn warm(
         .rope(rope);
     let spec = with(spec, cache.map(str::parse).transpose()?, AttentionSpec::cache);
     let spec = with(spec, decode, |spec, (queries, group)| spec.decode(queries, group));
-    let opened = &device.get().0;
-    Ok(Report(device.py().detach(|| opened.warm(&spec))?))
+    destination.extract::<Destination>()?.warm(destination.py(), &spec)
 }

@@ -20,6 +20,26 @@ pub fn add_search_root(root: PathBuf) {
     onchip::cuda::add_search_root(root);
 }
 
+/// Reads the fields of the Python half's `Limits`.
+pub fn options(
+    threads: Option<usize>,
+    family: Option<&str>,
+    shared_memory_limit: Option<usize>,
+    memory_reuse: bool,
+) -> DeviceOptions {
+    let mut options = DeviceOptions::new().memory_reuse(memory_reuse);
+    if let Some(threads) = threads {
+        options = options.threads(threads);
+    }
+    if let Some(family) = family {
+        options = options.family(family);
+    }
+    if let Some(bytes) = shared_memory_limit {
+        options = options.shared_memory_limit(bytes);
+    }
+    options
+}
+
 /// An open device.
 #[pyclass(frozen, module = "onchip._native")]
 pub struct Device(pub onchip::Device);
@@ -35,16 +55,7 @@ impl Device {
         shared_memory_limit: Option<usize>,
         memory_reuse: bool,
     ) -> Result<Self> {
-        let mut options = DeviceOptions::new().memory_reuse(memory_reuse);
-        if let Some(threads) = threads {
-            options = options.threads(threads);
-        }
-        if let Some(family) = family {
-            options = options.family(family);
-        }
-        if let Some(bytes) = shared_memory_limit {
-            options = options.shared_memory_limit(bytes);
-        }
+        let options = options(threads, family, shared_memory_limit, memory_reuse);
         let id = name.parse()?;
         Ok(Self(py.detach(|| onchip::Device::open(id, &options))?))
     }

@@ -7,6 +7,7 @@ mod attention;
 mod device;
 mod dlpack;
 mod error;
+mod kernel_cache;
 mod kv_cache;
 mod merge;
 mod plan;
@@ -24,6 +25,8 @@ mod _native {
     use crate::device::{Device, Report, add_search_root, detect};
     #[pymodule_export]
     use crate::dlpack::{Array, read_dlpack};
+    #[pymodule_export]
+    use crate::kernel_cache::{allow_compiling, cache_directory, cache_entries};
     #[pymodule_export]
     use crate::kv_cache::{KvCache, SequenceId};
     #[pymodule_export]

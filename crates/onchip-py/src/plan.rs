@@ -32,7 +32,7 @@ pub enum Chip {
 }
 
 impl Chip {
-    fn target(&self) -> PyResult<Target> {
+    pub fn target(&self) -> PyResult<Target> {
         match self {
             Self::Named(name) => name.parse().map_err(raise),
             Self::InHand(device) => device.get().0.target().ok_or_else(|| {

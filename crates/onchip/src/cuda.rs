@@ -10,16 +10,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+use std::sync::Arc;
+
 use onchip_plan::{Plan, Target};
 
 use crate::backend::cuda::choose::{self, choose};
 use crate::backend::cuda::compiler::Unit;
-pub use crate::backend::cuda::compiler::{Usage, add_search_root};
+pub use crate::backend::cuda::compiler::{Usage, add_search_root, allow_compiling};
 use crate::backend::cuda::pass::Pass;
 use crate::backend::cuda::program::Program;
 use crate::backend::cuda::support::Support;
 use crate::error::Result;
-use crate::spec::{AttentionSpec, DeviceOptions};
+use crate::spec::{AttentionSpec, DeviceOptions, KernelInfo, Report};
 
 /// Compiled kernels on disk. A missing or damaged one is compiled again.
 pub mod cache {
@@ -80,6 +82,14 @@ impl Explanation {
     /// What [`Report::kernel`](crate::Report::kernel) would say.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// What [`Device::warm`](crate::Device::warm) would return.
+    pub fn report(&self) -> Report {
+        let shared_bytes =
+            self.kernels.iter().map(|kernel| kernel.plan().shared_bytes() as usize).max();
+        let info = KernelInfo { name: self.name.clone(), family: self.family, shared_bytes };
+        Report { kernel: Arc::new(info), scratch_bytes: 0 }
     }
 
     /// The chip, under the limits of the options.

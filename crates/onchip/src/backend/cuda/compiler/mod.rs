@@ -3,12 +3,14 @@
 pub(crate) mod cache;
 mod find;
 mod nvrtc;
+mod switch;
 mod usage;
 
 use onchip_plan::Target;
 
 pub use find::add_search_root;
 pub(crate) use nvrtc::Nvrtc;
+pub use switch::allow_compiling;
 pub use usage::Usage;
 
 use crate::error::{Result, error};
@@ -30,6 +32,7 @@ pub(crate) struct Compiled {
 
 impl Unit<'_> {
     pub fn compile(&self) -> Result<Compiled> {
+        switch::check(self.name)?;
         let nvrtc = Nvrtc::get()?;
         let (cubin, log) = nvrtc.compile(self, &self.options(nvrtc)?)?;
         Ok(Compiled { cubin, usage: Usage::from_log(&log) })
