@@ -74,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "threads": str(threads),
         "onchip": onchip.__version__,
         "PyTorch": torch.__version__,
+        "PyTorch's kernels": torch.backends.cpu.get_cpu_capability()
+        + (" with MKL" if torch.backends.mkl.is_available() else ""),
         "type": "f32",
         "layout": "heads first" if flags.heads_first else "tokens first",
     }

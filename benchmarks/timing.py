@@ -50,17 +50,20 @@ class Timer:
 
 
 class CpuTimer(Timer):
-    """Wall time, after a pause in which the other side's threads stop spinning.
+    """Wall time, once the other side's threads have stopped spinning.
 
-    Cores are slow to wake from the pause, so the side first runs untimed for as long again.
+    LLVM's and Intel's OpenMP spin for 200 ms, so the pause lasts until the process is idle. Cores
+    are slow to wake from it, so the side first runs untimed for `pause` seconds.
     """
+
+    longest_pause = 1.0
 
     def __init__(self, seconds: float = 3.0, pause: float = 0.03) -> None:
         super().__init__(seconds)
         self.pause = pause
 
     def sample(self, call: Call) -> Reading:
-        time.sleep(self.pause)
+        self.wait_until_idle()
         awake = time.perf_counter() + self.pause
         while time.perf_counter() < awake:
             call()
@@ -68,6 +71,14 @@ class CpuTimer(Timer):
         call()
         elapsed = time.perf_counter() - start
         return lambda: elapsed
+
+    def wait_until_idle(self) -> None:
+        deadline = time.perf_counter() + self.longest_pause
+        while time.perf_counter() < deadline:
+            used = time.process_time()
+            time.sleep(self.pause)
+            if time.process_time() - used <= self.pause / 10 or not self.pause:
+                return
 
 
 class GpuTimer(Timer):
