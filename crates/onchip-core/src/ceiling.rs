@@ -42,10 +42,11 @@ pub(crate) fn sum<S: Simd>(s: S, data: &[f32]) -> f32 {
     let sums = s.enter(
         #[inline(always)]
         move || {
+            let part = |index: usize| data[index * quarter..][..quarter].chunks_exact(S::LANES);
             let mut sums = [s.zero(); 4];
-            for at in s.steps(quarter) {
-                for (index, sum) in sums.iter_mut().enumerate() {
-                    *sum = s.add(*sum, s.load(data, index * quarter + at));
+            for (((a, b), c), d) in part(0).zip(part(1)).zip(part(2)).zip(part(3)) {
+                for (sum, vector) in sums.iter_mut().zip([a, b, c, d]) {
+                    *sum = s.add(*sum, s.load(vector, 0));
                 }
             }
             s.sum_lanes(sums)

@@ -15,7 +15,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Family {
-    /// Needs AVX-512F, AVX2, FMA and F16C.
+    /// Needs AVX-512 F, VL, BW and DQ, AVX2, FMA and F16C.
     #[cfg(target_arch = "x86_64")]
     Avx512,
     /// Needs AVX2, FMA and F16C.

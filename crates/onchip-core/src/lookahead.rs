@@ -23,8 +23,6 @@ pub(crate) struct Run {
     /// The bytes from the end of one row's lines to the next row.
     gap: isize,
     steps_left: usize,
-    /// Bytes that have been read and not yet matched by a step.
-    owed: usize,
 }
 
 impl Run {
@@ -35,7 +33,6 @@ impl Run {
         lines_in_row: 0,
         gap: 0,
         steps_left: 0,
-        owed: 0,
     };
 
     /// From each of `firsts`, `rows` rows of `bytes` bytes that start `pitch` bytes apart.
@@ -54,16 +51,13 @@ impl Run {
             lines_in_row: lines,
             gap: pitch.wrapping_sub((lines * CACHE_LINE) as isize),
             steps_left: rows * lines,
-            owed: 0,
         }
     }
 
-    /// Asks for as much as the caller is about to read.
+    /// Asks for at least as much as the caller is about to read.
     #[inline(always)]
     pub fn keep_pace<S: Simd>(&mut self, s: S, bytes: usize) {
-        let owed = self.owed + bytes;
-        self.owed = owed % STEP_BYTES;
-        self.steps(s, owed / STEP_BYTES);
+        self.steps(s, bytes.div_ceil(STEP_BYTES));
     }
 
     /// Asks for all that is left.

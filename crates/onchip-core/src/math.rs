@@ -39,9 +39,26 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::Vector, coefficients: [f32; N
 /// `e^x` for `x` up to 88, with a relative error under `(4 + 1.25 |x|) * 2^-24`. Exact at 0; keeps NaN.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::Vector) -> S::Vector {
-    let (power, rest) = split(s, x, LOG2_E);
-    let fraction = s.mul_add(polynomial(s, rest, EXP), rest, s.splat(1.0));
-    s.if_less(x, s.splat(EXP_CUTOFF), s.zero(), s.mul(fraction, power))
+    exp_each(s, [x])[0]
+}
+
+/// [`exp`] of several vectors in step. One alone is a chain too long for a CPU to overlap with the next.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // Indices keep three arrays in step.
+pub(crate) fn exp_each<S: Simd, const N: usize>(s: S, mut x: [S::Vector; N]) -> [S::Vector; N] {
+    let (mut parts, mut fractions) = ([(s.zero(), s.zero()); N], [s.splat(EXP[0]); N]);
+    for n in 0..N {
+        parts[n] = split(s, x[n], LOG2_E);
+    }
+    for coefficient in [EXP[1], EXP[2], EXP[3], EXP[4], 1.0] {
+        for n in 0..N {
+            fractions[n] = s.mul_add(fractions[n], parts[n].1, s.splat(coefficient));
+        }
+    }
+    for n in 0..N {
+        x[n] = s.if_less(x[n], s.splat(EXP_CUTOFF), s.zero(), s.mul(fractions[n], parts[n].0));
+    }
+    x
 }
 
 /// `tanh x` with a relative error under `6 * 2^-24`, near 0 too. Exactly 1 or -1 far out; keeps NaN.

@@ -6,24 +6,36 @@
 use crate::Format;
 use crate::cache::codec::{self, BLOCK, Codec, with_codec};
 use crate::lookahead::Run;
-use crate::simd::Simd;
+use crate::simd::{QUAD, Simd};
 use crate::tensor::Rows;
 use crate::tile::Tile;
 
-/// The most keys that are streamed at a time. So few stay cached from their prefetch to their use, even
-/// if their stride sends them all to the same sets.
-pub(crate) const STREAMED_KEYS: usize = 32;
+/// The most keys that are streamed at a time.
+pub(crate) const STREAMED_KEYS: usize = 64;
 
-/// The values that are read between two rounds of prefetches. Longer rounds stall the core.
+/// The bytes that are read between two rounds of prefetches. Longer rounds stall the core.
 const BURST_BYTES: usize = 512;
 
-/// The keys in a tile whose rows have this many bytes. Long rows were measured to do best with fewer.
-pub(crate) const fn tile_keys(row_bytes: usize) -> usize {
-    if row_bytes >= 512 { STREAMED_KEYS / 2 } else { STREAMED_KEYS }
+/// The keys in a tile whose rows have this many bytes. So few stay cached from their prefetch to their
+/// use, even if their stride sends them all to the same sets. Wide vectors need more to be worth a call.
+pub(crate) const fn tile_keys<S: Simd>(row_bytes: usize) -> usize {
+    match row_bytes / S::LANES {
+        64.. => STREAMED_KEYS / 4,
+        32.. => STREAMED_KEYS / 2,
+        _ => STREAMED_KEYS,
+    }
 }
 
 /// The bytes from a stream's start to one row's codes, and to its scales.
 pub(crate) type Place = [isize; 2];
+
+/// Repeats the last of `count` places up to a whole quad, as a [`Stream`] needs.
+#[inline]
+pub(crate) fn pad(places: &mut [Place; STREAMED_KEYS], count: usize) {
+    for index in count..count.next_multiple_of(QUAD) {
+        places[index] = places[count - 1];
+    }
+}
 
 /// Rows of keys or values, wherever each lies.
 #[derive(Clone, Copy)]
@@ -32,7 +44,8 @@ pub(crate) struct Stream<'a> {
     codes: *const u8,
     /// With the bytes from one scale to the next.
     scales: (*const u8, isize),
-    places: &'a [Place],
+    places: &'a [Place; STREAMED_KEYS],
+    count: usize,
     width: usize,
 }
 
@@ -41,32 +54,48 @@ pub(crate) const fn is_streamed<S: Simd>(format: Format) -> bool {
     S::LANES * S::PANEL > 8 || matches!(format, Format::F32)
 }
 
+/// Calls a method of a stream with its codec, and with a register tile that holds `$rows` rows.
+macro_rules! specialised {
+    ($stream:ident.$method:ident($($argument:expr),*), $rows:expr) => {
+        with_codec!($stream.format, C if const { is_streamed::<S>(C::FORMAT) } => match $rows {
+            QUAD => $stream.$method::<S, C, QUAD>($($argument),*),
+            3 => $stream.$method::<S, C, 3>($($argument),*),
+            _ => $stream.$method::<S, C, 2>($($argument),*),
+        })
+    };
+}
+
 impl<'a> Stream<'a> {
     /// # Safety
-    /// Each place must have `width` readable elements, dense, and whole blocks with their scales if the
-    /// format is coded.
+    /// The first `count` places must be [padded](pad). Each must have `width` readable elements, dense,
+    /// and whole blocks with their scales if the format is coded.
     pub unsafe fn new(
         format: Format,
         codes: *const u8,
         scales: (*const u8, isize),
-        places: &'a [Place],
+        (places, count): (&'a [Place; STREAMED_KEYS], usize),
         width: usize,
     ) -> Self {
-        Self { format, codes, scales, places, width }
+        Self { format, codes, scales, places, count, width }
     }
 
-    /// As many of `rows` as there are `places`, which are overwritten.
-    pub fn of_rows(rows: Rows<'a, f32>, width: usize, places: &'a mut [Place]) -> Self {
-        let (first, pitch) = rows.checked(places.len(), width);
-        for (row, place) in places.iter_mut().enumerate() {
+    /// The first `count` of `rows`. `places` is overwritten.
+    pub fn of_rows(
+        rows: Rows<'a, f32>,
+        width: usize,
+        (places, count): (&'a mut [Place; STREAMED_KEYS], usize),
+    ) -> Self {
+        let (first, pitch) = rows.checked(count, width);
+        for (row, place) in places[..count].iter_mut().enumerate() {
             *place = [row as isize * pitch * size_of::<f32>() as isize, 0];
         }
-        Self { format: Format::F32, codes: first.cast(), scales: (first.cast(), 0), places, width }
+        pad(places, count);
+        let (codes, scales) = (first.cast(), (first.cast(), 0));
+        Self { format: Format::F32, codes, scales, places, count, width }
     }
 
     /// Writes one row of `out` for each key: `scale` times its dot product with each of `count` queries,
-    /// then zeros to a whole vector. `ahead` keeps pace with the reading.
-    #[inline(never)]
+    /// then filler to a whole vector. `ahead` keeps pace with the reading.
     pub fn score<S: Simd>(
         &self,
         s: S,
@@ -75,24 +104,41 @@ impl<'a> Stream<'a> {
         out: &mut Tile<'_>,
         ahead: &mut Run,
     ) {
-        assert!(
-            self.width.is_multiple_of(S::LANES) && count.next_multiple_of(S::LANES) <= out.pitch
-        );
-        assert!(self.places.len() * out.pitch <= out.data.len());
-        let (queries, out) =
-            (queries.checked(count, self.width), (out.data.as_mut_ptr(), out.pitch));
-        let mut idle = Run::EMPTY;
-        for first in (0..count).step_by(4) {
-            let group = Group { first, count: (count - first).min(4) };
-            let ahead = if first == 0 { &mut *ahead } else { &mut idle };
-            // SAFETY: the queries and the output were checked above.
-            with_codec!(self.format, C if const { is_streamed::<S>(C::FORMAT) } => unsafe {
-                match group.count {
-                    3.. => self.dots::<S, C, 4, 2>(s, group, (queries, scale), out, ahead),
-                    _ => self.dots::<S, C, 2, 4>(s, group, (queries, scale), out, ahead),
+        let mut quads = [[0.0; QUAD]; STREAMED_KEYS];
+        for first in (0..count).step_by(QUAD) {
+            let rows = first..count.min(first + QUAD);
+            self.score_quads(s, (queries, rows), scale, quads.as_flattened_mut(), ahead);
+            for (key, quad) in quads[..self.count].iter().enumerate() {
+                let row = &mut out.row_mut(key)[first..];
+                if first.is_multiple_of(S::LANES) {
+                    row[..S::LANES].fill(0.0);
                 }
-            });
+                row[..QUAD].copy_from_slice(quad);
+            }
         }
+    }
+
+    /// As [`score`](Self::score) for up to four of the queries, with one quad of `out` for each key. It
+    /// writes on up to a multiple of four keys.
+    #[inline(never)]
+    pub fn score_quads<S: Simd>(
+        &self,
+        s: S,
+        (queries, rows): (Rows<'_, f32>, core::ops::Range<usize>),
+        scale: f32,
+        out: &mut [f32],
+        ahead: &mut Run,
+    ) {
+        assert!(self.width.is_multiple_of(S::LANES) && (1..=QUAD).contains(&rows.len()));
+        assert!(
+            self.count <= STREAMED_KEYS && QUAD * self.count.next_multiple_of(QUAD) <= out.len()
+        );
+        let (first, pitch) = queries.checked(rows.end, self.width);
+        let queries = core::array::from_fn(|row| {
+            first.wrapping_offset((rows.start + row).min(rows.end - 1) as isize * pitch)
+        });
+        // SAFETY: the queries and the output were checked above.
+        unsafe { specialised!(self.dots(s, (queries, scale), out.as_mut_ptr(), ahead), rows.len()) }
     }
 
     /// Multiplies each of `out`'s rows by its decay, and adds the values by its column of `weights`.
@@ -105,116 +151,93 @@ impl<'a> Stream<'a> {
         out: &mut Tile<'_>,
         ahead: &mut Run,
     ) {
-        let count = decays.len();
         assert!(self.width.is_multiple_of(S::LANES) && self.width <= out.pitch);
-        assert!(count * out.pitch <= out.data.len());
-        let weights = weights.checked(self.places.len(), count.next_multiple_of(4));
-        let (out, mut idle) = ((out.data.as_mut_ptr(), out.pitch), Run::EMPTY);
-        for first in (0..count).step_by(4) {
-            let group = Group { first, count: (count - first).min(4) };
-            let ahead = if first == 0 { &mut *ahead } else { &mut idle };
+        assert!(decays.len() * out.pitch <= out.data.len());
+        let (weights, pitch) = weights.checked(self.count, decays.len().next_multiple_of(QUAD));
+        for (index, decays) in decays.chunks(QUAD).enumerate() {
+            let weights = (weights.wrapping_add(index * QUAD), pitch);
+            let out = (out.data.as_mut_ptr().wrapping_add(index * QUAD * out.pitch), out.pitch);
             // SAFETY: the weights and the output were checked above.
-            with_codec!(self.format, C if const { is_streamed::<S>(C::FORMAT) } => unsafe {
-                match group.count {
-                    3.. => self.sums::<S, C, 4>(s, group, (weights, decays), out, ahead),
-                    _ => self.sums::<S, C, 2>(s, group, (weights, decays), out, ahead),
-                }
-            });
+            unsafe { specialised!(self.sums(s, (weights, decays), out, ahead), decays.len()) }
         }
     }
 
-    /// # Safety
-    /// The block must lie within the width.
-    #[inline(always)]
-    unsafe fn fit<S: Simd, C: Codec>(&self, s: S, place: Place, block: usize) -> [S::Vector; 2] {
-        // SAFETY: each place has its blocks' scales.
-        unsafe {
-            codec::read_fit::<S, C>(
-                s,
-                self.scales.0.wrapping_offset(place[1]),
-                self.scales.1,
-                block,
-            )
-        }
-    }
-
-    /// `R` queries by `K` keys at a time, where the last of each stands in for any that are missing.
+    /// The vector that starts at `column` of a row, in the block of that number.
     ///
     /// # Safety
-    /// As checked by [`score`](Self::score).
+    /// It must lie within the width.
     #[inline(always)]
-    unsafe fn dots<S: Simd, C: Codec, const R: usize, const K: usize>(
+    unsafe fn read<S: Simd, C: Codec>(
         &self,
         s: S,
-        group: Group,
-        ((queries, query_pitch), scale): ((*const f32, isize), f32),
-        (out, out_pitch): (*mut f32, usize),
+        [codes, scales]: Place,
+        (block, column): (usize, usize),
+    ) -> S::Vector {
+        // SAFETY: each place has its whole row, and its blocks' scales.
+        unsafe {
+            let scales = self.scales.0.wrapping_offset(scales);
+            let fit = codec::read_fit::<S, C>(s, scales, self.scales.1, block);
+            C::read(s, self.codes.wrapping_offset(codes), column, fit)
+        }
+    }
+
+    /// `R` queries by a few keys at a time.
+    ///
+    /// # Safety
+    /// As checked by [`score_quads`](Self::score_quads).
+    #[inline(always)]
+    unsafe fn dots<S: Simd, C: Codec, const R: usize>(
+        &self,
+        s: S,
+        (queries, scale): ([*const f32; QUAD], f32),
+        out: *mut f32,
         ahead: &mut Run,
     ) {
         s.enter(
             #[inline(always)]
-            || {
-                let (this, keys) = (*self, self.places.len());
-                let (mut rows, mut scales) = ([queries; R], [0.0; R]);
-                for r in 0..R {
-                    rows[r] = queries.wrapping_offset(
-                        (group.first + r.min(group.count - 1)) as isize * query_pitch,
-                    );
-                    scales[r] = if r < group.count { scale } else { 0.0 };
-                }
+            move || {
+                let (this, mut run, keys) = (*self, *ahead, const { panel::<S>(R) });
                 let piece = if const { C::FORMAT.is_coded() } { BLOCK } else { S::LANES };
-                for first in (0..keys.div_ceil(K)).map(|index| index * K) {
-                    ahead.keep_pace(s, K * this.width * C::FORMAT.bits() / 8);
-                    let (mut places, mut to) = ([[0; 2]; K], [out; K]);
-                    for k in 0..K {
-                        let key = (first + k).min(keys - 1);
-                        (places[k], to[k]) =
-                            (this.places[key], out.wrapping_add(key * out_pitch + group.first));
-                    }
-                    let mut sums = [[s.zero(); R]; K];
-                    // SAFETY: every vector lies within the width, or within a row of `out`.
+                let bytes = keys * piece * C::FORMAT.bits() / 8;
+                let round = (BURST_BYTES / bytes).min(64 / piece);
+                for first in (0..this.count.div_ceil(keys)).map(|index| index * keys) {
+                    let (places, mut sums) = (&this.places[first..][..keys], [[s.zero(); 4]; R]);
+                    // SAFETY: every vector lies within the width, or within `out`.
                     unsafe {
                         for index in 0..this.width / piece {
-                            let mut fits = [[s.zero(); 2]; K];
-                            for k in 0..K {
-                                fits[k] = this.fit::<S, C>(s, places[k], index);
+                            if index % round == 0 {
+                                run.keep_pace(s, round * bytes);
                             }
-                            for at in 0..piece / S::LANES {
-                                let at = index * piece + at * S::LANES;
-                                for k in 0..K {
-                                    let key = C::read(
-                                        s,
-                                        this.codes.wrapping_offset(places[k][0]),
-                                        at,
-                                        fits[k],
-                                    );
-                                    for r in 0..R {
-                                        sums[k][r] = s.mul_add(
-                                            key,
-                                            s.read_f32(rows[r].wrapping_add(at)),
-                                            sums[k][r],
-                                        );
+                            for step in 0..piece / S::LANES {
+                                let (at, mut key) =
+                                    (index * piece + step * S::LANES, [s.zero(); 4]);
+                                for k in 0..keys {
+                                    key[k] = this.read::<S, C>(s, places[k], (index, at));
+                                }
+                                for r in 0..R {
+                                    let query = s.read_f32(queries[r].wrapping_add(at));
+                                    for k in 0..keys {
+                                        sums[r][k] = s.mul_add(key[k], query, sums[r][k]);
                                     }
                                 }
                             }
                         }
-                        if group.first.is_multiple_of(S::LANES) {
-                            for to in to {
-                                s.write_f32(to, s.zero());
+                        for at in (0..keys * QUAD / S::LANES).map(|index| index * S::LANES) {
+                            let mut folded = [s.zero(); QUAD];
+                            for r in 0..R {
+                                folded[r] = s.fold_quads(&sums[r][at / QUAD..]);
                             }
-                        }
-                        for (index, &four) in sums.as_flattened().as_chunks().0.iter().enumerate() {
-                            for (at, dot) in (4 * index..).zip(s.sum_lanes(four)) {
-                                to[at / R].wrapping_add(at % R).write(dot * scales[at % R]);
-                            }
+                            let scores = s.mul(s.sum_quads(folded), s.splat(scale));
+                            s.write_f32(out.wrapping_add(first * QUAD + at), scores);
                         }
                     }
                 }
+                *ahead = run;
             },
         );
     }
 
-    /// `R` rows by as many vectors of one block as the registers hold.
+    /// `R` rows by as many vectors as the registers hold, then by fewer.
     ///
     /// # Safety
     /// As checked by [`add_weighted`](Self::add_weighted).
@@ -222,67 +245,73 @@ impl<'a> Stream<'a> {
     unsafe fn sums<S: Simd, C: Codec, const R: usize>(
         &self,
         s: S,
-        group: Group,
-        ((weights, weight_pitch), decays): ((*const f32, isize), &[f32]),
-        (out, out_pitch): (*mut f32, usize),
+        factors: ((*const f32, isize), &[f32]),
+        out: (*mut f32, usize),
         ahead: &mut Run,
     ) {
         s.enter(
             #[inline(always)]
-            || {
-                let (this, mut column) = (*self, 0);
-                macro_rules! panels {
-                    ($vectors:expr) => {
-                        while column + $vectors * S::LANES <= this.width {
-                            let (mut sums, mut weights) = ([[s.zero(); 4]; R], weights.wrapping_add(group.first));
-                            // SAFETY: every vector lies within the width, and the weights within their rows.
-                            unsafe {
-                                let bytes = $vectors * S::LANES * C::FORMAT.bits() / 8;
-for places in this.places.chunks(BURST_BYTES / bytes) {
-ahead.keep_pace(s, places.len() * bytes);
-for &place in places {
-                                        let (row, fit) = (this.codes.wrapping_offset(place[0]), this.fit::<S, C>(s, place, column / BLOCK));
-                                        for n in 0..$vectors {
-                                            let value = C::read(s, row, column + n * S::LANES, fit);
-                                            for r in 0..R {
-                                                sums[r][n] = s.mul_add(s.splat(weights.wrapping_add(r).read()), value, sums[r][n]);
-                                            }
-                                        }
-                                        weights = weights.wrapping_offset(weight_pitch);
-                                    }
-                                }
-                                for r in 0..R {
-                                    if r < group.count {
-                                        let (row, decay) = (group.first + r, s.splat(decays[group.first + r]));
-                                        for n in 0..$vectors {
-                                            let at = out.wrapping_add(row * out_pitch + column + n * S::LANES);
-                                            s.write_f32(at, s.mul_add(s.read_f32(at), decay, sums[r][n]));
-                                        }
-                                    }
-                                }
-                            }
-                            column += $vectors * S::LANES;
-                        }
-                    };
+            move || {
+                let (this, mut run, mut column) = (*self, *ahead, 0);
+                let widest = const { panel::<S>(R) };
+                let narrowest = if const { C::FORMAT.is_coded() } { BLOCK / S::LANES } else { 1 };
+                // SAFETY: each panel lies within the width.
+                unsafe {
+                    while column + widest * S::LANES <= this.width {
+                        this.panel::<S, C, R>(s, (column, widest), factors, out, &mut run);
+                        column += widest * S::LANES;
+                    }
+                    while narrowest < widest && column < this.width {
+                        this.panel::<S, C, R>(s, (column, narrowest), factors, out, &mut run);
+                        column += narrowest * S::LANES;
+                    }
                 }
-                panels!(const { panel::<S>(R) });
-                if const { !C::FORMAT.is_coded() } {
-                    panels!(1);
-                }
+                *ahead = run;
             },
         );
     }
-}
 
-/// Up to four consecutive rows.
-#[derive(Clone, Copy)]
-struct Group {
-    first: usize,
-    count: usize,
+    /// # Safety
+    /// As for [`sums`](Self::sums), and the vectors from `column` on must lie within the width.
+    #[inline(always)]
+    unsafe fn panel<S: Simd, C: Codec, const R: usize>(
+        &self,
+        s: S,
+        (column, vectors): (usize, usize),
+        ((mut weights, weight_pitch), decays): ((*const f32, isize), &[f32]),
+        (out, out_pitch): (*mut f32, usize),
+        ahead: &mut Run,
+    ) {
+        let (bytes, mut sums) = (vectors * S::LANES * C::FORMAT.bits() / 8, [[s.zero(); 4]; R]);
+        let round = (BURST_BYTES / bytes).min(16);
+        // SAFETY: every vector lies within the width, and the weights within their rows.
+        unsafe {
+            for (key, &place) in self.places[..self.count].iter().enumerate() {
+                if key % round == 0 {
+                    ahead.keep_pace(s, round * bytes);
+                }
+                for n in 0..vectors {
+                    let at = (column / BLOCK + n * S::LANES / BLOCK, column + n * S::LANES);
+                    let value = self.read::<S, C>(s, place, at);
+                    for r in 0..R {
+                        let weight = s.splat(weights.wrapping_add(r).read());
+                        sums[r][n] = s.mul_add(weight, value, sums[r][n]);
+                    }
+                }
+                weights = weights.wrapping_offset(weight_pitch);
+            }
+            for r in 0..R {
+                let Some(&decay) = decays.get(r) else { continue };
+                for n in 0..vectors {
+                    let at = out.wrapping_add(r * out_pitch + column + n * S::LANES);
+                    s.write_f32(at, s.mul_add(s.read_f32(at), s.splat(decay), sums[r][n]));
+                }
+            }
+        }
+    }
 }
 
 /// The vectors that are summed at once for each of `rows` rows.
 const fn panel<S: Simd>(rows: usize) -> usize {
-    let most = if rows <= 2 { 4 } else { S::PANEL };
-    if most * S::LANES <= BLOCK { most } else { BLOCK / S::LANES }
+    if rows <= 2 { 4 } else { S::PANEL }
 }

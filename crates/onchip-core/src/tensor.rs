@@ -166,16 +166,16 @@ impl<'a> Tensor<'a> {
         self.steps[2] == self.format.size() as isize
     }
 
-    /// The bytes from one column to the next.
-    #[inline(always)]
-    pub(crate) fn column_step(&self) -> isize {
-        self.steps[2]
-    }
-
     /// The bytes from one token to the next.
     #[inline(always)]
     pub(crate) fn token_step(&self) -> isize {
         self.steps[0]
+    }
+
+    /// The bytes from one column to the next.
+    #[inline(always)]
+    pub(crate) fn column_step(&self) -> isize {
+        self.steps[2]
     }
 
     /// The same shape, so many elements further on.
@@ -356,9 +356,8 @@ impl<'a> TensorMut<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rows<'a, E> {
     first: *const E,
-    pitch: isize,
-    count: usize,
-    columns: usize,
+    pitch: usize,
+    length: usize,
     borrow: PhantomData<&'a [E]>,
 }
 
@@ -366,15 +365,14 @@ impl<'a, E> Rows<'a, E> {
     /// All the whole rows of `data`.
     #[inline(always)]
     pub fn over(data: &'a [E], pitch: usize) -> Self {
-        let (first, count) = (data.as_ptr(), data.len() / pitch);
-        Self { first, pitch: pitch as isize, count, columns: pitch, borrow: PhantomData }
+        Self { first: data.as_ptr(), pitch, length: data.len(), borrow: PhantomData }
     }
 
     /// The first element and the pitch, once `count` rows of `columns` are known to be readable.
     #[inline(always)]
     pub fn checked(&self, count: usize, columns: usize) -> (*const E, isize) {
-        assert!(count <= self.count && columns <= self.columns);
-        (self.first, self.pitch)
+        assert!(count.saturating_mul(self.pitch) <= self.length && columns <= self.pitch);
+        (self.first, self.pitch as isize)
     }
 }
 

@@ -193,6 +193,34 @@ pub(crate) struct Column<'a, S> {
 
 impl<S: Simd> Column<'_, S> {
     #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.rows
+    }
+
+    /// The `N` rows from `N * group` on.
+    #[inline(always)]
+    pub fn get_group<const N: usize>(&self, group: usize) -> [S::Vector; N] {
+        assert!(group < self.rows / N);
+        let mut vectors = [self.s.zero(); N];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            let at = (N * group + index) * self.pitch + self.column;
+            // SAFETY: `Tile::column` has checked this vector in each of the rows.
+            *vector = unsafe { self.s.read_f32(self.data.as_ptr().add(at)) };
+        }
+        vectors
+    }
+
+    #[inline(always)]
+    pub fn set_group<const N: usize>(&mut self, group: usize, vectors: [S::Vector; N]) {
+        assert!(group < self.rows / N);
+        for (index, &vector) in vectors.iter().enumerate() {
+            let at = (N * group + index) * self.pitch + self.column;
+            // SAFETY: as above.
+            unsafe { self.s.write_f32(self.data.as_mut_ptr().add(at), vector) };
+        }
+    }
+
+    #[inline(always)]
     pub fn get(&self, row: usize) -> S::Vector {
         assert!(row < self.rows);
         // SAFETY: `Tile::column` has checked this vector in each of the rows.

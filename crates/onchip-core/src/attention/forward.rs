@@ -4,15 +4,18 @@ use super::keys::{KeyTile, Visit};
 use super::rows::Span;
 use super::scores::Scorer;
 use super::sequence::pieces;
+use super::softmax::State;
 use super::{Block, Sequence, Tiling};
-use crate::cache::codec;
 use crate::lookahead::{Lookahead, Run};
-use crate::math::exp;
 use crate::product::{self, Extent, add_transposed};
-use crate::simd::{MAX_LANES, Simd};
-use crate::stream::{self, STREAMED_KEYS};
+use crate::simd::{MAX_LANES, QUAD, Simd};
+use crate::stream;
+use crate::tensor::Rows;
 use crate::tile::{Arena, Tile};
 use crate::{Kv, TensorMut};
+
+/// The keys in a tile that only one vector of rows meets.
+const SHORT_TILE: usize = 32;
 
 /// Where a sequence's results go.
 #[derive(Clone, Copy, Debug)]
@@ -28,17 +31,6 @@ pub(crate) struct Workspace<'a> {
     v: KeyTile<'a>,
     scores: Tile<'a>,
     state: State<'a>,
-}
-
-/// The softmax so far, for each row of a block.
-struct State<'a> {
-    maxima: &'a mut [f32],
-    /// The sums of the weights, which are relative to the maxima.
-    totals: &'a mut [f32],
-    /// The sums of the weighted values.
-    values: Tile<'a>,
-    /// What a rise of the maximum has just done to a strip's earlier weights.
-    decays: &'a mut [f32],
 }
 
 impl<'a> Workspace<'a> {
@@ -70,9 +62,10 @@ impl<'a> Workspace<'a> {
         }
         // With few rows, reading is most of the work.
         let tile_keys = tiling.keys.min(if sequence.has_few_rows() {
-            stream::tile_keys(sequence.head_dim() * sequence.k.format().bits() / 8)
+            stream::tile_keys::<S>(sequence.head_dim() * sequence.k.format().bits() / 8)
+                .min(sequence.k.longest_run().max(SHORT_TILE))
         } else if sequence.rows() <= MAX_LANES && !sequence.batch_invariant {
-            STREAMED_KEYS
+            SHORT_TILE
         } else {
             usize::MAX
         });
@@ -84,7 +77,16 @@ impl<'a> Workspace<'a> {
             sequence.k.has_heads_side_by_side() && sequence.v.has_heads_side_by_side();
         let fetched = if side_by_side { block.kv_heads.len() } else { 1 };
 
-        let seen = sequence.keys_seen(queries, &block.keys);
+        let seen = sequence.keys_seen(queries.clone(), &block.keys);
+        let plain = match sequence.has_few_rows() && sequence.has_plain_scores() {
+            true => sequence.keys_shared(queries, &seen),
+            false => 0..0,
+        };
+        if sequence.has_few_rows() && side_by_side {
+            let first = seen.start..seen.end.min(seen.start + tile_keys);
+            sequence.k.run(s, first.clone(), block.kv_heads.clone()).finish(s);
+            sequence.v.run(s, first, block.kv_heads.clone()).finish(s);
+        }
         for tile in pieces(seen.clone(), tile_keys) {
             let next = tile.end..seen.end.min(tile.end + tile_keys);
             for (kv_head, rows) in heads.clone() {
@@ -94,12 +96,38 @@ impl<'a> Workspace<'a> {
                     self.scorer.ahead =
                         Lookahead::new(run(&sequence.k), values, products * fetched);
                 }
+                if plain.start <= tile.start && tile.end <= plain.end {
+                    let visit = Visit { kv_head, tile: tile.clone(), keys: tile.clone() };
+                    self.meet_in_quads(s, sequence, rows, &visit);
+                    continue;
+                }
                 for strip in rows.parts(tiling.strip) {
                     if let Some(visit) = self.scorer.visit(s, sequence, strip, kv_head, &tile) {
                         self.meet(s, sequence, strip, &visit);
                     }
                 }
             }
+        }
+    }
+
+    /// [`meet`](Self::meet) for few rows that see every key plainly. With several keys in each vector of
+    /// scores, the softmax wastes few lanes.
+    fn meet_in_quads<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        visit: &Visit,
+    ) {
+        for first in (0..strip.len).step_by(QUAD) {
+            let (rows, row) = (first..strip.len.min(first + QUAD), strip.offset + first);
+            let (count, scores) = (rows.len(), &mut *self.scores.data);
+            self.scorer.score_quads(s, sequence, (strip, rows), visit, scores);
+            let decays = self.state.weigh_quads(s, row, visit.keys.len(), scores);
+            let (out, ahead) = (&mut self.state.values.below(row), &mut self.scorer.ahead.values);
+            self.v.streamed(s, &sequence.v, visit, |v, _| {
+                v.add_weighted(s, Rows::over(scores, QUAD), &decays[..count], out, ahead);
+            });
         }
     }
 
@@ -121,118 +149,6 @@ impl<'a> Workspace<'a> {
             let v = self.v.copied(s, &sequence.v, visit);
             add_transposed(s, extent, (weights.rows_from(0), v), out, Some(decays), ahead);
         }
-    }
-}
-
-impl<'a> State<'a> {
-    #[inline]
-    fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
-        Self {
-            maxima: arena.floats(tiling.padded_rows()),
-            totals: arena.floats(tiling.padded_rows()),
-            values: arena.tile(tiling.rows, tiling.value_dim),
-            decays: arena.floats(tiling.strip),
-        }
-    }
-
-    fn reset(&mut self, rows: Span) {
-        let lanes = rows.offset..rows.indices().end.next_multiple_of(MAX_LANES);
-        self.maxima[lanes.clone()].fill(f32::NEG_INFINITY);
-        self.totals[lanes].fill(0.0);
-        self.values.fill(rows.indices(), 0.0);
-    }
-
-    /// Turns a strip's scores into weights, and takes them into the maxima and totals.
-    fn weigh<S: Simd>(&mut self, s: S, strip: Span, keys: usize, scores: &mut Tile<'_>) {
-        s.enter(
-            #[inline(always)]
-            || {
-                for lane in s.steps(strip.len) {
-                    let (row, mut scores) = (strip.offset + lane, scores.column(s, lane, keys));
-                    let before = s.load(self.maxima, row);
-                    let mut highs = [before; 4];
-                    for key in (0..keys / 4).map(|index| 4 * index) {
-                        for (step, high) in highs.iter_mut().enumerate() {
-                            *high = s.max(*high, scores.get(key + step));
-                        }
-                    }
-                    let mut high = s.max(s.max(highs[0], highs[1]), s.max(highs[2], highs[3]));
-                    for key in keys - keys % 4..keys {
-                        high = s.max(high, scores.get(key));
-                    }
-                    // While a row has seen no key, -inf minus itself must not make NaN.
-                    let base = s.if_less(high, s.splat(f32::MIN), s.zero(), high);
-                    let mut total = s.zero();
-                    for key in 0..keys {
-                        let weight = exp(s, s.sub(scores.get(key), base));
-                        total = s.add(total, weight);
-                        scores.set(key, weight);
-                    }
-                    let decay = exp(s, s.sub(before, base));
-                    s.store(self.decays, lane, decay);
-                    s.store(self.maxima, row, high);
-                    s.store(self.totals, row, s.mul_add(s.load(self.totals, row), decay, total));
-                }
-            },
-        );
-    }
-
-    /// Takes in a row's softmax over other keys; `values` has been read into whole vectors.
-    #[inline(always)]
-    fn absorb<S: Simd>(&mut self, s: S, row: usize, (maximum, total): (f32, f32), values: &[f32]) {
-        let (mine, theirs) = self.raise(row, maximum, total);
-        let sums = self.values.row_mut(row);
-        for at in s.steps(values.len()) {
-            let added = s.mul(s.load(values, at), s.splat(theirs));
-            s.store(sums, at, s.mul_add(s.load(sums, at), s.splat(mine), added));
-        }
-    }
-
-    /// Joins another maximum and total into a row's, and tells what that does to the weights of each side.
-    fn raise(&mut self, row: usize, maximum: f32, total: f32) -> (f32, f32) {
-        let high = self.maxima[row].max(maximum);
-        let base = if high == f32::NEG_INFINITY { 0.0 } else { high };
-        let (mine, theirs) = (libm::expf(self.maxima[row] - base), libm::expf(maximum - base));
-        self.maxima[row] = high;
-        self.totals[row] = self.totals[row] * mine + total * theirs;
-        (mine, theirs)
-    }
-
-    fn finish<S: Simd>(
-        &mut self,
-        s: S,
-        sequence: &Sequence<'_>,
-        rows: Span,
-        outputs: &Outputs<'_>,
-    ) {
-        let columns = sequence.value_dim();
-        let factor =
-            rows.rows().next().map_or(1.0, |(_, head)| sequence.factor(2, head / sequence.group()));
-        s.enter(
-            #[inline(always)]
-            || {
-                for (index, row) in rows.indices().zip(rows.rows()) {
-                    let saw_nothing = self.totals[index] == 0.0;
-                    let decay = match &sequence.sinks {
-                        Some(sinks) => self.raise(index, sinks.get((0, row.1), 0), 1.0).0,
-                        None => 1.0,
-                    };
-                    let (total, values) = (self.totals[index], self.values.row_mut(index));
-                    let divisor = s.splat(total / decay);
-                    for at in s.steps(columns) {
-                        let mean = s.mul(s.div(s.load(values, at), divisor), s.splat(factor));
-                        s.store(values, at, if saw_nothing { s.zero() } else { mean });
-                    }
-                    if sequence.v.is_rotated() {
-                        codec::rotate(&mut values[..columns]);
-                    }
-                    outputs.out.write(s, row, 0, &values[..sequence.v.shape()[2]]);
-                    if let Some(lse) = &outputs.lse {
-                        lse.set(row, 0, self.maxima[index] + libm::logf(total));
-                    }
-                }
-            },
-        );
     }
 }
 

@@ -38,7 +38,7 @@ impl<'a> KeyTile<'a> {
     /// Forgets what it holds, before it is given another tensor.
     pub fn clear(&mut self) {
         self.held = (0, 0..0);
-        self.places.clear(0);
+        self.places.clear();
     }
 
     pub fn copied<S: Simd>(&mut self, s: S, kv: &Kv<'_>, visit: &Visit) -> Rows<'_, f32> {
@@ -74,7 +74,7 @@ impl<'a> KeyTile<'a> {
                     self.tile.rows_from(start - visit.tile.start),
                     kv.width().next_multiple_of(S::LANES),
                 );
-                work(Stream::of_rows(rows, width, self.places.clear(keys.len())), skipped);
+                work(Stream::of_rows(rows, width, (self.places.clear(), keys.len())), skipped);
             }
         }
     }

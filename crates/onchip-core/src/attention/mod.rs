@@ -14,6 +14,7 @@ mod rows;
 mod score_gradients;
 mod scores;
 mod sequence;
+mod softmax;
 mod terms;
 #[cfg(test)]
 mod tests;

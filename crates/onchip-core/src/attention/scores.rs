@@ -9,12 +9,11 @@ use super::terms::Terms;
 use super::{Sequence, Tiling};
 use crate::DropoutStream;
 use crate::cache::codec;
-
 use crate::lookahead::Lookahead;
 use crate::math::tanh;
 use crate::product::{Extent, Then, multiply};
 use crate::rope::Angles;
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, QUAD, Simd};
 use crate::tile::{Arena, Tile};
 
 /// A block's queries, and what turns them and a tile of keys into scores.
@@ -121,10 +120,7 @@ impl<'a> Scorer<'a> {
         scores: &mut Tile<'_>,
         cap_slopes: Option<&mut Tile<'_>>,
     ) {
-        let (keys, scale) = (
-            &visit.keys,
-            sequence.scale * sequence.factor(0, visit.kv_head) * sequence.factor(1, visit.kv_head),
-        );
+        let (keys, scale) = (&visit.keys, sequence.scale_of(visit.kv_head));
         let extent = Extent { rows: keys.len(), columns: strip.len, depth: sequence.head_dim() };
         if sequence.has_few_rows() {
             let q = self.few_q.rows_from(strip.offset / self.strip * FEW_ROWS);
@@ -153,6 +149,28 @@ impl<'a> Scorer<'a> {
             self.subtract_alibi(s, strip, lead, keys.len(), scores);
         }
         self.hide_outside_band(s, sequence, strip, lead, keys.len(), scores);
+    }
+
+    /// As [`score`](Self::score) for up to four of a strip's few `rows`, with a quad of `scores` for each
+    /// key. The scores must be plain, and the keys few enough to stream and seen by every row.
+    pub fn score_quads<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        (strip, rows): (Span, Range<usize>),
+        visit: &Visit,
+        scores: &mut [f32],
+    ) {
+        let q = self.few_q.rows_from(strip.offset / self.strip * FEW_ROWS);
+        self.k.streamed(s, &sequence.k, visit, |k, _| {
+            let scale = sequence.scale_of(visit.kv_head);
+            k.score_quads(s, (q, rows.clone()), scale, scores, &mut self.ahead.keys);
+        });
+        if let Some(softcap) = sequence.softcap {
+            let rows = (QUAD * visit.keys.len()).div_ceil(S::LANES);
+            let extent = Extent { rows, columns: S::LANES, depth: 0 };
+            cap(s, softcap, extent, &mut Tile { data: scores, pitch: S::LANES }, None);
+        }
     }
 
     fn subtract_alibi<S: Simd>(

@@ -119,6 +119,17 @@ impl<'a> Sequence<'a> {
         self.rows() <= FEW_ROWS && !self.batch_invariant
     }
 
+    /// Whether a score depends on nothing but its dot product, and no weight is dropped.
+    pub(super) fn has_plain_scores(&self) -> bool {
+        let terms = [&self.bias, &self.mask, &self.alibi_slopes];
+        terms.iter().all(|term| term.is_none()) && self.dropout.is_none()
+    }
+
+    /// What the dot products of a KV head are multiplied by.
+    pub(super) fn scale_of(&self, kv_head: usize) -> f32 {
+        self.scale * self.factor(0, kv_head) * self.factor(1, kv_head)
+    }
+
     /// The factor of `q`, `k` or `v`, by its place in `factors`.
     #[inline]
     pub(super) fn factor(&self, tensor: usize, kv_head: usize) -> f32 {
@@ -134,6 +145,13 @@ impl<'a> Sequence<'a> {
     /// The part of `keys` that the band shows to any of `queries`.
     pub(super) fn keys_seen(&self, queries: Range<usize>, keys: &Range<usize>) -> Range<usize> {
         overlap(&self.band.keys_seen(queries, self.queries(), self.keys()), keys)
+    }
+
+    /// The part of `keys` that the band shows to all of `queries`.
+    pub(super) fn keys_shared(&self, queries: Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        let first = queries.start..queries.end.min(queries.start + 1);
+        let last = queries.end - first.len()..queries.end;
+        self.keys_seen(last, &self.keys_seen(first, keys))
     }
 }
 

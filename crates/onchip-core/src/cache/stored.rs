@@ -6,7 +6,7 @@ use core::ops::Range;
 use super::codec::{self, BLOCK, Codec, MOST_BYTES, with_codec};
 use crate::lookahead::{Run, STREAMS};
 use crate::simd::Simd;
-use crate::stream::{Place, STREAMED_KEYS, Stream, is_streamed};
+use crate::stream::{self, Place, STREAMED_KEYS, Stream, is_streamed};
 use crate::tile::Tile;
 use crate::{Format, Tensor, TensorMut};
 
@@ -104,6 +104,11 @@ impl<'a> Kv<'a> {
         self.codes.has_heads_side_by_side()
     }
 
+    /// The most tokens that [`run`](Self::run) can cover.
+    pub(crate) fn longest_run(&self) -> usize {
+        if self.pages.is_some() { STREAMS * self.codes.shape()[0] } else { usize::MAX }
+    }
+
     /// Whether each row is dense and has no part that is to be ignored.
     fn has_whole_rows(&self, piece: usize) -> bool {
         self.codes.has_dense_rows()
@@ -140,49 +145,66 @@ impl<'a> Kv<'a> {
                 format,
                 codes,
                 scales_of(self.scales.as_ref(), (0, head)),
-                &places.rows[..tokens.len()],
+                (&places.rows, tokens.len()),
                 self.width(),
             )
         })
     }
 
     fn find(&self, tokens: Range<usize>, places: &mut Places) {
-        let origin = |tensor: &Tensor<'_>, slot| tensor.address((slot, 0), 0..0).addr();
-        let first = [Some(self.codes), self.scales]
-            .map(|tensor| tensor.map_or(0, |tensor| origin(&tensor, 0)));
-        for Stretch { codes, scales, slots, skipped } in self.stretches(tokens.clone()) {
-            for (place, slot) in places.rows[skipped..][..slots.len()].iter_mut().zip(slots) {
-                let scales = scales.map_or(0, |scales| origin(&scales, slot));
-                *place = [
-                    origin(&codes, slot).wrapping_sub(first[0]) as isize,
-                    scales.wrapping_sub(first[1]) as isize,
-                ];
+        let (steps, mut rest) = (self.token_steps(), &mut places.rows[..tokens.len()]);
+        while !rest.is_empty() {
+            let token = tokens.end - rest.len();
+            let (mut next, in_page) = (self.place(token), self.page_of(token).1.len());
+            for place in rest.split_off_mut(..in_page.min(rest.len())).into_iter().flatten() {
+                *place = next;
+                next = [next[0].wrapping_add(steps[0]), next[1].wrapping_add(steps[1])];
             }
         }
+        stream::pad(&mut places.rows, tokens.len());
         places.of = Some(tokens);
+    }
+
+    /// The bytes from one slot to the next: of the codes, and of the scales.
+    #[inline(always)]
+    fn token_steps(&self) -> [isize; 2] {
+        [self.codes.token_step(), self.scales.as_ref().map_or(0, Tensor::token_step)]
+    }
+
+    /// Where a token lies, from the first slot of page 0.
+    #[inline(always)]
+    fn place(&self, token: usize) -> Place {
+        let (([codes, scales], slots), steps) = (self.page_of(token), self.token_steps());
+        let slot = slots.start as isize;
+        let scales = if self.scales.is_some() { scales * Format::BF16.size() as isize } else { 0 };
+        [codes * self.format().size() as isize + slot * steps[0], scales + slot * steps[1]]
+    }
+
+    /// The elements from page 0 to a token's page, of codes and of scales, and its slots from the token's on.
+    #[inline(always)]
+    fn page_of(&self, token: usize) -> ([isize; 2], Range<usize>) {
+        assert!(token < self.tokens);
+        let size = self.codes.shape()[0];
+        let Some(Pages { table, table_stride, count, strides }) = self.pages else {
+            return ([0; 2], token..size);
+        };
+        // SAFETY: the table has an entry for every token.
+        let page =
+            unsafe { *table.offset((token >> size.trailing_zeros()) as isize * table_stride) };
+        let page = page as isize;
+        assert!((0..count as isize).contains(&page));
+        ([page * strides[0], page * strides[1]], token & (size - 1)..size)
     }
 
     /// The page that holds `token`, from its slot on.
     #[inline(always)]
     fn stretch(&self, token: usize) -> Stretch<'a> {
-        assert!(token < self.tokens);
-        let (Self { codes, scales, .. }, size) = (*self, self.codes.shape()[0]);
-        let Some(Pages { table, table_stride, count, strides }) = self.pages else {
-            return Stretch { codes, scales, slots: token..size, skipped: 0 };
+        let (moves, slots) = self.page_of(token);
+        // SAFETY: `page_of` gives only pages that are as valid as page 0.
+        let (codes, scales) = unsafe {
+            (self.codes.moved(moves[0]), self.scales.map(|scales| scales.moved(moves[1])))
         };
-        // SAFETY: the table has an entry for every token, and each page below `count` is valid.
-        unsafe {
-            let page =
-                *table.offset((token >> size.trailing_zeros()) as isize * table_stride) as isize;
-            assert!((0..count as isize).contains(&page));
-            let scales = scales.map(|scales| scales.moved(page * strides[1]));
-            Stretch {
-                codes: codes.moved(page * strides[0]),
-                scales,
-                slots: token & (size - 1)..size,
-                skipped: 0,
-            }
-        }
+        Stretch { codes, scales, slots, skipped: 0 }
     }
 
     /// `tokens`, page by page.
@@ -205,22 +227,23 @@ impl<'a> Kv<'a> {
     /// The codes of some rows, for prefetching. Their scales are few, and are asked for at once.
     pub(crate) fn run<S: Simd>(&self, s: S, tokens: Range<usize>, heads: Range<usize>) -> Run {
         let each = tokens.len().div_ceil(STREAMS);
-        if tokens.is_empty() || (self.pages.is_some() && each > self.codes.shape()[0]) {
+        if tokens.is_empty() || tokens.len() > self.longest_run() {
             return Run::EMPTY;
         }
-        let starts: [_; STREAMS] = core::array::from_fn(|stream| {
-            self.stretch((tokens.start + stream * each).min(tokens.end - 1))
-        });
-        let first =
-            |tensor: &Tensor<'_>, slot| tensor.address((slot, heads.start), 0..0).cast_const();
-        if let Some(scales) = &self.scales {
-            let firsts = starts
-                .each_ref()
-                .map(|start| first(start.scales.as_ref().unwrap_or(scales), start.slots.start));
-            scales.run_from(firsts, each, heads.len()).finish(s);
+        let row = (0, heads.start);
+        let origins =
+            [self.codes.address(row, 0..0).cast_const(), scales_of(self.scales.as_ref(), row).0];
+        let mut firsts = [[core::ptr::null(); STREAMS]; 2];
+        for stream in 0..STREAMS {
+            let place = self.place((tokens.start + stream * each).min(tokens.end - 1));
+            for (side, firsts) in firsts.iter_mut().enumerate() {
+                firsts[stream] = origins[side].wrapping_offset(place[side]);
+            }
         }
-        let firsts = starts.each_ref().map(|start| first(&start.codes, start.slots.start));
-        self.codes.run_from(firsts, each, heads.len())
+        if let Some(scales) = &self.scales {
+            scales.run_from(firsts[1], each, heads.len()).finish(s);
+        }
+        self.codes.run_from(firsts[0], each, heads.len())
     }
 
     /// Copies one head of `tokens` into `tile`, each row padded with zeros to whole vectors.
@@ -295,10 +318,10 @@ pub(crate) struct Places {
 impl Places {
     pub const NONE: Self = Self { of: None, rows: [[0; 2]; STREAMED_KEYS] };
 
-    /// Forgets them all, and lends room for so many others.
-    pub fn clear(&mut self, count: usize) -> &mut [Place] {
+    /// Forgets them all, and lends their room.
+    pub fn clear(&mut self) -> &mut [Place; STREAMED_KEYS] {
         self.of = None;
-        &mut self.rows[..count]
+        &mut self.rows
     }
 }
 

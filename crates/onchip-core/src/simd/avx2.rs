@@ -52,16 +52,38 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn sum_lanes(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+    fn sum_lanes(self, vectors: [__m256; 4]) -> [f32; 4] {
+        let halves = self.sum_quads(vectors);
         // SAFETY: `self` proves that the CPU has AVX, and any four floats are an array of them.
         unsafe {
-            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-            let halves =
-                _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
             let sums =
                 _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves));
             core::mem::transmute::<__m128, [f32; 4]>(sums)
+        }
+    }
+
+    #[inline(always)]
+    fn splat_quad(self, quad: &[f32; 4]) -> __m256 {
+        // SAFETY: `self` proves that the CPU has AVX, and the array has four floats.
+        unsafe { _mm256_loadu2_m128(quad.as_ptr(), quad.as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn fold_quads(self, vectors: &[__m256]) -> __m256 {
+        let (a, b) = (vectors[0], vectors[1]);
+        // SAFETY: `self` proves that the CPU has AVX.
+        unsafe {
+            _mm256_add_ps(_mm256_blend_ps::<0xf0>(a, b), _mm256_permute2f128_ps::<0x21>(a, b))
+        }
+    }
+
+    #[inline(always)]
+    fn sum_quads(self, [a, b, c, d]: [__m256; 4]) -> __m256 {
+        // SAFETY: as above.
+        unsafe {
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd))
         }
     }
 

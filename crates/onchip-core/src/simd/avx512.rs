@@ -1,4 +1,4 @@
-//! AVX-512F: 32 registers of 16 lanes. Whatever moves data between lanes is left to AVX2.
+//! AVX-512 as every CPU from Skylake on has it: 32 registers of 16 lanes.
 
 use core::arch::x86_64::*;
 
@@ -11,7 +11,7 @@ pub(crate) struct Avx512(Avx2);
 
 impl Avx512 {
     /// # Safety
-    /// The CPU must have AVX-512F, AVX2, FMA and F16C.
+    /// The CPU must have AVX-512 F, VL, BW and DQ, AVX2, FMA and F16C.
     #[inline(always)]
     pub unsafe fn new() -> Self {
         // SAFETY: the caller vouches for these features too.
@@ -33,7 +33,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx2,fma,f16c")]
+        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq,avx2,fma,f16c")]
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
@@ -67,6 +67,35 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn splat_quad(self, quad: &[f32; 4]) -> __m512 {
+        // SAFETY: `self` proves that the CPU has AVX-512F, and the array has four floats.
+        unsafe { _mm512_broadcast_f32x4(_mm_loadu_ps(quad.as_ptr())) }
+    }
+
+    #[inline(always)]
+    fn fold_quads(self, vectors: &[__m512]) -> __m512 {
+        let (a, b, c, d) = (vectors[0], vectors[1], vectors[2], vectors[3]);
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe {
+            let ab =
+                self.add(_mm512_shuffle_f32x4::<0x44>(a, b), _mm512_shuffle_f32x4::<0xee>(a, b));
+            let cd =
+                self.add(_mm512_shuffle_f32x4::<0x44>(c, d), _mm512_shuffle_f32x4::<0xee>(c, d));
+            self.add(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xdd>(ab, cd))
+        }
+    }
+
+    #[inline(always)]
+    fn sum_quads(self, [a, b, c, d]: [__m512; 4]) -> __m512 {
+        // SAFETY: as above.
+        unsafe {
+            let ab = self.add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = self.add(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            self.add(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd))
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.0.prefetch(address);
     }
@@ -79,8 +108,10 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn read_f16(self, from: *const f16) -> __m512 {
-        // SAFETY: as above.
-        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+        // SAFETY: as above. Unlike `_mm512_cvtph_ps`, this form takes its operand straight from memory.
+        unsafe {
+            _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(_mm256_loadu_si256(from.cast()))
+        }
     }
 
     #[inline(always)]

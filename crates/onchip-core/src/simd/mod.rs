@@ -21,6 +21,9 @@ use half::{bf16, f16};
 /// No instruction set has more lanes than this.
 pub(crate) const MAX_LANES: usize = 16;
 
+/// Four neighbouring lanes. Every vector is a whole number of quads.
+pub(crate) const QUAD: usize = 4;
+
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
 /// Vector code must be inlined into a call of [`enter`](Self::enter), closures included. Elsewhere it
@@ -55,6 +58,12 @@ pub(crate) trait Simd: Copy {
     fn shift_to_exponent(self, a: Self::Vector) -> Self::Vector;
     /// The sum of the lanes of each of four vectors.
     fn sum_lanes(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+    /// These four numbers in every quad.
+    fn splat_quad(self, quad: &[f32; QUAD]) -> Self::Vector;
+    /// Quad `n` is the sum of all the quads of vector `n`. Vectors beyond the last quad are ignored.
+    fn fold_quads(self, vectors: &[Self::Vector]) -> Self::Vector;
+    /// In each quad, lane `n` is the sum of the lanes of that quad of vector `n`.
+    fn sum_quads(self, vectors: [Self::Vector; QUAD]) -> Self::Vector;
 
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);

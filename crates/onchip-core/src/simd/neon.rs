@@ -53,11 +53,26 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn sum_lanes(self, [a, b, c, d]: [float32x4_t; 4]) -> [f32; 4] {
+    fn sum_lanes(self, vectors: [float32x4_t; 4]) -> [f32; 4] {
         let mut sums = [0.0; 4];
-        // SAFETY: as above.
-        self.store(&mut sums, 0, unsafe { vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)) });
+        self.store(&mut sums, 0, self.sum_quads(vectors));
         sums
+    }
+
+    #[inline(always)]
+    fn splat_quad(self, quad: &[f32; 4]) -> float32x4_t {
+        self.load(quad, 0)
+    }
+
+    #[inline(always)]
+    fn fold_quads(self, vectors: &[float32x4_t]) -> float32x4_t {
+        vectors[0]
+    }
+
+    #[inline(always)]
+    fn sum_quads(self, [a, b, c, d]: [float32x4_t; 4]) -> float32x4_t {
+        // SAFETY: `self` proves that the CPU has NEON.
+        unsafe { vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)) }
     }
 
     #[inline(always)]

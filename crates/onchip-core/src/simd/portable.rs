@@ -84,6 +84,21 @@ impl<const LANES: usize, const PANEL: usize> Simd for Portable<LANES, PANEL> {
     }
 
     #[inline(always)]
+    fn splat_quad(self, quad: &[f32; 4]) -> Self::Vector {
+        each(|i| quad[i % 4])
+    }
+
+    #[inline(always)]
+    fn fold_quads(self, vectors: &[Self::Vector]) -> Self::Vector {
+        each(|i| (0..LANES / 4).map(|quad| vectors[i / 4][4 * quad + i % 4]).sum())
+    }
+
+    #[inline(always)]
+    fn sum_quads(self, vectors: [Self::Vector; 4]) -> Self::Vector {
+        each(|i| vectors[i % 4][i / 4 * 4..][..4].iter().sum())
+    }
+
+    #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
     #[inline(always)]

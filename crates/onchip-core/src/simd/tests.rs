@@ -18,7 +18,11 @@ macro_rules! on_every_simd {
         {
             // SAFETY: the features have just been detected.
             $test(unsafe { simd::Avx2::new() });
-            if is_x86_feature_detected!("avx512f") {
+            if is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512vl")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+            {
                 // SAFETY: as above.
                 $test(unsafe { simd::Avx512::new() });
             } else {
@@ -77,6 +81,19 @@ fn lanes_are_summed_and_transposed() {
         let from: Vec<_> = (0..PITCH * PITCH).map(|index| index as f32).collect();
         let rows = [0, 1, 2, 3].map(|row| &from[row * PITCH..][..S::LANES]);
         assert_eq!(s.sum_lanes(rows.map(|row| s.load(row, 0))), rows.map(|row| row.iter().sum()));
+
+        let lanes = |vector| {
+            let mut lanes = vec![0.0; S::LANES];
+            s.store(&mut lanes, 0, vector);
+            lanes
+        };
+        let vectors = rows.map(|row| s.load(row, 0));
+        let (folded, summed) = (lanes(s.fold_quads(&vectors)), lanes(s.sum_quads(vectors)));
+        for (lane, (quad, within)) in (0..S::LANES).map(|lane| (lane, (lane / 4, lane % 4))) {
+            assert_eq!(folded[lane], rows[quad][within..].iter().step_by(4).sum());
+            assert_eq!(summed[lane], rows[within][4 * quad..][..4].iter().sum());
+            assert_eq!(lanes(s.splat_quad(&[0.0, 1.0, 2.0, 3.0]))[lane], within as f32);
+        }
 
         let mut to = vec![-1.0; MAX_LANES * MAX_LANES];
         // SAFETY: both hold a square of the widest vectors.

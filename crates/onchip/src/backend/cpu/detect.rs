@@ -37,9 +37,15 @@ fn kernels() -> Vec<Kernels> {
     let avx2 = is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("fma")
         && is_x86_feature_detected!("f16c");
+    #[cfg(target_arch = "x86_64")]
+    let avx512 = avx2
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512vl")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq");
     let families = [
         #[cfg(target_arch = "x86_64")]
-        (Family::Avx512, avx2 && is_x86_feature_detected!("avx512f")),
+        (Family::Avx512, avx512),
         #[cfg(target_arch = "x86_64")]
         (Family::Avx2, avx2),
         #[cfg(target_arch = "aarch64")]

@@ -17,6 +17,9 @@ use crate::spec::{AttentionSpec, Report};
 /// Blocks shrink until each thread has this many, so that none is left working alone at the end.
 const BLOCKS_PER_THREAD: usize = 4;
 
+/// Copying a block's keys takes about as long as multiplying them by this many rows.
+const BLOCK_OVERHEAD_ROWS: usize = 24;
+
 const PAGE: usize = 4096;
 
 pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Report> {
@@ -57,8 +60,17 @@ fn plan(engine: Engine, batch: Batch<'_>) -> (Tiles, Schedule<'_>) {
     let inputs = batch.inputs;
     let blocks = |threads: usize| if threads > 1 { BLOCKS_PER_THREAD * threads } else { 1 };
     let (survey, largest) = (Survey::of(batch), Tiles::largest(engine, &inputs.spec));
-    let tiles = largest
-        .fitted((survey.most_rows, survey.most_keys), survey.all_rows / blocks(engine.threads));
+    let fitted = |height: usize| largest.fitted((survey.most_rows, survey.most_keys), height);
+    let tiles = fitted(survey.all_rows / blocks(engine.threads));
+    // Slightly lower blocks are better than a last round in which some threads have none.
+    let time = |tiles: &Tiles| {
+        let count =
+            survey.all_rows / survey.most_rows.max(1) * survey.most_rows.div_ceil(tiles.rows);
+        count.div_ceil(engine.threads) * (tiles.rows + BLOCK_OVERHEAD_ROWS)
+    };
+    let lower =
+        (1..=tiles.rows / tiles.strip / 2).map(|less| fitted(tiles.rows - less * tiles.strip));
+    let tiles = std::iter::once(tiles).chain(lower).min_by_key(time).unwrap_or(tiles);
     let schedule = Schedule::new(batch, tiles, Heads { together: 1, interleave: 1 });
 
     // With a single strip to a head, reading is the work, and it is fastest a page of heads at a time.
