@@ -1,0 +1,10 @@
+//! From text to tokens, and back.
+
+mod chat;
+mod date;
+mod stream;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Message};
+pub use stream::TextStream;
+pub use tokenizer::Tokenizer;
