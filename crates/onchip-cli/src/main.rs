@@ -7,6 +7,8 @@ mod check;
 mod common;
 mod devices;
 mod explain;
+#[cfg(feature = "models")]
+mod llm;
 mod plan;
 
 use std::process::ExitCode;
@@ -30,6 +32,12 @@ struct Cli {
 enum Command {
     /// Run attention on the tensors of a safetensors file
     Attention(attention::Args),
+    /// Stream text from a language model
+    #[cfg(feature = "models")]
+    Generate(llm::generate::Args),
+    /// Measure how well a language model predicts a text
+    #[cfg(feature = "models")]
+    Perplexity(llm::perplexity::Args),
     /// Place buffers in shared memory and tensor memory
     Plan(plan::Args),
     /// Measure speed beside the device's ceilings
@@ -49,6 +57,10 @@ enum Command {
 fn run(command: Command, printer: Printer) -> Result<Verdict> {
     match command {
         Command::Attention(args) => attention::run(&args, printer),
+        #[cfg(feature = "models")]
+        Command::Generate(args) => llm::generate::run(&args, printer),
+        #[cfg(feature = "models")]
+        Command::Perplexity(args) => llm::perplexity::run(&args, printer),
         Command::Plan(args) => plan::run(&args, printer),
         Command::Bench(command) => bench::run(&command, printer),
         Command::Devices => devices::run(printer),

@@ -3,6 +3,8 @@
 mod attention;
 mod data;
 mod decode;
+#[cfg(feature = "models")]
+mod model;
 mod pool;
 mod shape;
 mod timing;
@@ -16,11 +18,16 @@ pub enum Command {
     Attention(attention::Args),
     /// Time one step of decoding over a KV cache, beside the memory's bandwidth
     Decode(decode::Args),
+    /// Time a language model on a prompt, and on new tokens
+    #[cfg(feature = "models")]
+    Model(model::Args),
 }
 
 pub fn run(command: &Command, printer: Printer) -> Result<Verdict> {
     match command {
         Command::Attention(args) => attention::run(args, printer),
         Command::Decode(args) => decode::run(args, printer),
+        #[cfg(feature = "models")]
+        Command::Model(args) => model::run(args, printer),
     }
 }

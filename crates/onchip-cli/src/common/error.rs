@@ -46,14 +46,25 @@ impl Error {
     pub fn about(self, subject: impl Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
+
+    fn of_kind(kind: ErrorKind, message: impl Display) -> Self {
+        match kind {
+            ErrorKind::Compile | ErrorKind::Driver => Self::failed(message),
+            _ => Self::input(message),
+        }
+    }
 }
 
 impl From<onchip::Error> for Error {
     fn from(error: onchip::Error) -> Self {
-        match error.kind() {
-            ErrorKind::Compile | ErrorKind::Driver => Self::failed(error),
-            _ => Self::input(error),
-        }
+        Self::of_kind(error.kind(), error)
+    }
+}
+
+#[cfg(feature = "models")]
+impl From<onchip_llm::Error> for Error {
+    fn from(error: onchip_llm::Error) -> Self {
+        Self::of_kind(error.kind(), error)
     }
 }
 

@@ -33,6 +33,12 @@ impl Printer {
         }
         write(text)
     }
+
+    /// Prints a part of a line at once, or nothing with `--json`. It gives false if the reader has gone away.
+    #[cfg(feature = "models")]
+    pub fn piece(self, text: &str) -> super::Result<bool> {
+        if self.json { Ok(true) } else { send(text) }
+    }
 }
 
 /// Ends the text with one newline. A reader that has gone away, such as `head`, is no fault.
@@ -42,11 +48,17 @@ fn write(text: impl Display) -> super::Result<()> {
     if text.is_empty() {
         return Ok(());
     }
-    match writeln!(io::stdout(), "{text}") {
+    send(&format!("{text}\n")).map(drop)
+}
+
+/// Whether anything still reads standard output.
+fn send(text: &str) -> super::Result<bool> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(super::Error::failed(format!("cannot write to standard output: {error}")))
         }
-        _ => Ok(()),
+        sent => Ok(sent.is_ok()),
     }
 }
 
