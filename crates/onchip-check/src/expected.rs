@@ -4,7 +4,8 @@ use std::fmt;
 
 use onchip::DType;
 
-use crate::number::{is_fp8, precision, ulp};
+use crate::layer::{Layer, Operation};
+use crate::number::{is_fp8, precision, round, ulp};
 use crate::problem::Problem;
 use crate::reference::{self, Exact, Output, Plain};
 use crate::tensor::Tensor;
@@ -17,7 +18,7 @@ pub struct Expected {
 
 /// The f64 values of one result.
 ///
-/// An element may be off by twice (a gradient: three times) the largest error of plain attention in the
+/// An element may be off by twice (a gradient: three times) the largest error of the plain operation in the
 /// same type, plus two units in the last place (f32: four) of the terms that were summed in its row.
 #[derive(Debug)]
 pub struct ExpectedTensor {
@@ -42,7 +43,7 @@ pub struct Comparison {
     pub bad_elements: usize,
     /// The largest error of any element.
     pub largest_error: f64,
-    /// The largest error of plain attention in the same type.
+    /// The largest error of the plain operation in the same type.
     pub plain_error: f64,
     /// The index of the element whose error is the largest share of its tolerance.
     pub worst_index: Vec<usize>,
@@ -56,6 +57,8 @@ pub struct Comparison {
     pub tolerance: f64,
     /// The smallest box of indices that holds every bad element, as first and last.
     bad_box: Vec<(usize, usize)>,
+    /// The index of the first bad element, that element, and its f64 value.
+    first_bad: Option<(Vec<usize>, f64, f64)>,
     not_numbers: usize,
 }
 
@@ -82,6 +85,29 @@ impl Expected {
         Self::new(reference::merge(parts, Exact), reference::merge(parts, Plain::new(dtype)), dtype)
     }
 
+    /// Solves a call of one of the layer's operations.
+    ///
+    /// # Panics
+    /// If it lacks an input that its operation needs, or their shapes do not agree.
+    pub fn of_layer(layer: &Layer) -> Self {
+        Self::of_layer_case(layer, false)
+    }
+
+    /// With `exact`, nothing but the last rounding may part a result from f64. Sums and products of two
+    /// numbers are always held to that.
+    pub(crate) fn of_layer_case(layer: &Layer, exact: bool) -> Self {
+        let solved = reference::layer::solve(layer, Exact);
+        if exact || matches!(layer.operation, Operation::Add | Operation::Mul) {
+            return Self { tensors: solved.into_iter().map(ExpectedTensor::exactly).collect() };
+        }
+        let pair = |(exact, plain): (Output, Output)| match (exact.name, exact.dtype) {
+            ("sum", _) => ExpectedTensor::exactly(exact),
+            (_, dtype) => ExpectedTensor::new(exact, &plain, dtype),
+        };
+        let plain = reference::layer::solve(layer, Plain::new(DType::F32));
+        Self { tensors: solved.into_iter().zip(plain).map(pair).collect() }
+    }
+
     fn new(exact: Vec<Output>, plain: Vec<Output>, dtype: DType) -> Self {
         let pairs = exact.into_iter().zip(plain);
         Self {
@@ -91,7 +117,8 @@ impl Expected {
         }
     }
 
-    /// One of `out`, `lse`, `d_q`, `d_k`, `d_v`, `d_bias` and `d_sinks`, if the problem has it.
+    /// One of `out`, `lse`, `d_q`, `d_k`, `d_v`, `d_bias` and `d_sinks`, or a result of a [`Layer`], if the call
+    /// has it.
     pub fn tensor(&self, name: &str) -> Option<&ExpectedTensor> {
         self.tensors.iter().find(|tensor| tensor.name == name)
     }
@@ -99,7 +126,7 @@ impl Expected {
 
 impl ExpectedTensor {
     fn new(exact: Output, plain: &Output, input_type: DType) -> Self {
-        let Output { name, dtype, shape, values, sizes } = exact;
+        let Output { name, dtype, shape, values, sizes, slack } = exact;
         let errors = values.iter().zip(&plain.values).map(|(exact, plain)| (exact - plain).abs());
         let plain_error = largest_finite(errors);
         let gradient = name.starts_with("d_");
@@ -113,8 +140,17 @@ impl ExpectedTensor {
             let size = largest_finite(row.iter().map(|value| value.abs()).chain([size]));
             factor * plain_error + units * ulp(size, unit_type)
         };
-        let tolerances = rows.map(tolerance).collect();
+        let mut tolerances: Vec<_> = rows.map(tolerance).collect();
+        if !slack.is_empty() {
+            let run = slack.len() / tolerances.len();
+            tolerances = (0..slack.len()).map(|at| tolerances[at / run] + slack[at]).collect();
+        }
         Self { name, dtype, shape, values, plain_error, tolerances }
+    }
+
+    fn exactly(Output { name, dtype, shape, mut values, .. }: Output) -> Self {
+        values.iter_mut().for_each(|value| *value = round(*value as f32, dtype).into());
+        Self { name, dtype, shape, values, plain_error: 0.0, tolerances: vec![0.0] }
     }
 
     /// Compares a row-major result with this one.
@@ -132,11 +168,14 @@ impl ExpectedTensor {
         let width = (got.len() / self.tolerances.len().max(1)).max(1);
         let mut worst_share = -1.0;
         for (at, (&got, &expected)) in got.iter().zip(&self.values).enumerate() {
+            if f64::from(got) == expected && at > 0 {
+                continue;
+            }
             let (got, tolerance) = (f64::from(got), self.tolerances[at / width]);
             let error = distance(got, expected);
             result.largest_error = result.largest_error.max(error);
             if error > tolerance {
-                result.count_bad(&self.index(at), got);
+                result.count_bad(&self.index(at), got, expected);
             }
             if error / tolerance > worst_share {
                 worst_share = error / tolerance;
@@ -193,7 +232,8 @@ impl Comparison {
         if self.error == 0.0 { 0.0 } else { self.error / self.tolerance }
     }
 
-    fn count_bad(&mut self, index: &[usize], got: f64) {
+    fn count_bad(&mut self, index: &[usize], got: f64, expected: f64) {
+        self.first_bad.get_or_insert_with(|| (index.to_vec(), got, expected));
         self.bad_elements += 1;
         self.not_numbers += usize::from(got.is_nan());
         self.bad_box.resize(index.len(), (usize::MAX, 0));
@@ -214,6 +254,11 @@ impl fmt::Display for Comparison {
         if !self.passed() {
             let spans = self.bad_box.iter().map(|(first, last)| format!("{first}-{last}"));
             write!(f, " ({} NaN) in [{}]", self.not_numbers, spans.collect::<Vec<_>>().join(", "))?;
+        }
+        if let Some((index, got, expected)) =
+            self.first_bad.as_ref().filter(|x| x.0 != *worst_index)
+        {
+            write!(f, ", first {index:?} got {:?} expected {:?}", *got as f32, *expected as f32)?;
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! onchip's conformance suite: an f64 reference, test cases and tolerances.
 //!
 //! It sees only onchip's public API and shares no code with the kernels. [`Suite`] runs every case on a
-//! device. To judge one call of your own, describe it as a [`Problem`] and compare with its [`Expected`].
+//! device. To judge one call of your own, describe it as a [`Problem`] or a [`Layer`] and compare with its
+//! [`Expected`].
 //!
 //! ```
 //! use onchip::DType;
@@ -17,6 +18,7 @@
 
 mod cases;
 mod expected;
+mod layer;
 mod number;
 mod problem;
 mod random;
@@ -27,6 +29,7 @@ mod suite;
 mod tensor;
 
 pub use expected::{Comparison, Expected, ExpectedTensor};
+pub use layer::{Layer, Operation};
 pub use problem::{Options, Problem};
 pub use random::Random;
 pub use serving::Serving;

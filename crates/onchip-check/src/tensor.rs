@@ -36,9 +36,7 @@ impl Tensor {
 
     /// Replaces each value with `value(index, old value)`; the index has four axes, as in [`Self::axes`].
     pub(crate) fn edit(&mut self, mut value: impl FnMut([usize; 4], f32) -> f32) {
-        let [_, b, c, d] = self.axes();
-        for (at, slot) in self.values.iter_mut().enumerate() {
-            let index = [at / d / c / b, at / d / c % b, at / d % c, at % d];
+        for (index, slot) in indices(&self.shape).zip(&mut self.values) {
             *slot = round(value(index, *slot), self.dtype);
         }
     }
@@ -49,9 +47,7 @@ impl Tensor {
 
     /// The shape, with axes of size 1 put first to make four.
     pub(crate) fn axes(&self) -> [usize; 4] {
-        let mut axes = [1; 4];
-        axes[4 - self.shape.len()..].copy_from_slice(&self.shape);
-        axes
+        four_axes(&self.shape)
     }
 
     /// The row-major position of an index, when axes of size 1 broadcast.
@@ -74,4 +70,20 @@ impl Tensor {
     pub(crate) fn row(&self, [batch, head, query]: [usize; 3]) -> &[f32] {
         &self.values[self.position([batch, head, query, 0])..][..self.axes()[3]]
     }
+}
+
+/// A shape with axes of size 1 put first.
+pub(crate) fn four_axes(shape: &[usize]) -> [usize; 4] {
+    let mut axes = [1; 4];
+    axes[4 - shape.len()..].copy_from_slice(shape);
+    axes
+}
+
+/// Every index of a shape, in row-major order, with four axes.
+pub(crate) fn indices(shape: &[usize]) -> impl Iterator<Item = [usize; 4]> + use<> {
+    let [a, b, c, d] = four_axes(shape);
+    (0..a * b * c).flat_map(move |row| {
+        let [i, j, k] = [row / c / b, row / c % b, row % c];
+        (0..d).map(move |at| [i, j, k, at])
+    })
 }

@@ -10,6 +10,12 @@ pub(crate) enum Arrangement {
     Permuted,
     /// Column-major, so that the last axis is the slowest.
     Transposed,
+    /// The last two axes change places, as in a matrix that is stored transposed.
+    Columns,
+    /// Gaps bring every row to a whole number of 16 elements, and at least one follows each.
+    Pitched,
+    /// The same gaps after every column of `Columns`.
+    PitchedColumns,
     /// Gaps after every axis, which keep rows aligned to 16 bytes if they were.
     Padded,
     /// A gap of one element after every element.
@@ -36,6 +42,11 @@ impl Arrangement {
         Self::Reversed,
         Self::Shifted,
     ];
+
+    /// Whether each matrix is stored transposed.
+    pub fn is_columns(self) -> bool {
+        matches!(self, Self::Columns | Self::PitchedColumns)
+    }
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()

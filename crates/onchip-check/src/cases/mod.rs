@@ -7,6 +7,7 @@ mod cover;
 mod fp8;
 mod hard;
 mod invariance;
+mod layer;
 mod merge;
 mod pairs;
 mod recipe;
@@ -20,6 +21,7 @@ use onchip::DType;
 
 pub(crate) use append::AppendRecipe;
 pub(crate) use arrangement::Arrangement;
+pub(crate) use layer::{Form, LayerData, LayerRecipe, QuantiseRecipe, Source};
 pub(crate) use merge::MergeRecipe;
 pub(crate) use recipe::{Answer, BadOffsets, Lengths, Recipe, Staging};
 
@@ -35,6 +37,8 @@ pub(crate) enum Kind {
     Invariance(Vec<(&'static str, Recipe)>),
     /// So many one-token sequences that scratch memory, padded to whole tiles, passes 2^31 elements.
     WideBatch,
+    Layer(Box<LayerRecipe>),
+    Quantise(QuantiseRecipe),
 }
 
 impl From<Recipe> for Kind {
@@ -72,7 +76,12 @@ impl Case {
 
     /// Whether it looks for races: it is run many times, and on a GPU also without memory reuse.
     pub fn is_about_bits(&self) -> bool {
-        self.name.starts_with("same-bits/")
+        self.name.contains("same-bits/")
+    }
+
+    /// Whether it asks for something that no device is bound to have, so that any refusal is a skip.
+    pub fn is_optional(&self) -> bool {
+        matches!(&self.kind, Kind::Layer(recipe) if recipe.is_optional())
     }
 }
 
@@ -80,5 +89,5 @@ impl Case {
 pub(crate) fn all() -> Vec<Case> {
     let plain = [shapes::cases(), variants::cases(), pairs::cases(), merge::cases(), hard::cases()];
     let serving = [serving::cases(), append::cases(), invariance::cases(), fp8::cases()];
-    [plain.concat(), serving.concat()].concat()
+    [plain.concat(), serving.concat(), layer::cases()].concat()
 }

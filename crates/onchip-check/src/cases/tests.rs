@@ -94,3 +94,13 @@ fn a_gpu_has_few_kernels_to_compile() {
         assert!(kernels.len() <= most, "{kernels:#?}");
     }
 }
+
+#[test]
+fn the_quick_cases_touch_every_operation_of_a_layer() {
+    let quick = all().into_iter().filter(|case| case.quick);
+    let name = |case: Case| match case.kind {
+        Kind::Layer(recipe) => Some(recipe.operation.name()),
+        _ => None,
+    };
+    assert_eq!(quick.filter_map(name).collect::<BTreeSet<_>>().len(), 10);
+}

@@ -61,7 +61,7 @@ impl Arithmetic for Exact {
     }
 }
 
-/// Attention as a framework does it unfused: each step sums in f32 and rounds to the tensors' type.
+/// An operation as a framework does it unfused: each step sums in f32 and rounds to the tensors' type.
 #[derive(Clone, Copy)]
 pub(crate) struct Plain {
     /// Scores keep f32's range, or large ones in f16 would leave no yardstick.

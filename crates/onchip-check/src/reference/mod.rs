@@ -1,10 +1,11 @@
-//! What attention and merge mean, written for clarity and shared with no kernel.
+//! What each operation means, written for clarity and shared with no kernel.
 
 mod arithmetic;
 mod cache;
 mod dropout;
 pub(crate) mod format;
 mod head;
+pub(crate) mod layer;
 mod merge;
 pub(crate) mod rope;
 mod sums;
@@ -35,6 +36,8 @@ pub(crate) struct Output {
     pub values: Vec<f64>,
     /// For each run of `values.len() / sizes.len()` values, the root of the summed squares of their terms.
     pub sizes: Vec<f64>,
+    /// What an error that plain arithmetic does not make may add: to each run, to each value, or to none.
+    pub slack: Vec<f64>,
 }
 
 impl Output {
@@ -46,7 +49,7 @@ impl Output {
     ) -> Self {
         let values = sums.values.iter().map(|&sum| arithmetic.store(sum, dtype).into()).collect();
         let sizes = sums.squares.iter().map(|squares| squares.sqrt()).collect();
-        Self { name, dtype, shape, values, sizes }
+        Self { name, dtype, shape, values, sizes, slack: Vec::new() }
     }
 }
 

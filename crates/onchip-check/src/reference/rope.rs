@@ -4,14 +4,19 @@ use onchip::Rope;
 
 /// Turns the leading elements of a head by a position.
 pub(crate) fn turn(head: &mut [f64], rope: &Rope, position: i64) {
-    let (pairs, gain) = (rope.frequencies().len(), f64::from(rope.gain()));
+    let gain = f64::from(rope.gain());
     for (pair, frequency) in rope.frequencies().iter().enumerate() {
-        let (first, second) =
-            if rope.is_interleaved() { (2 * pair, 2 * pair + 1) } else { (pair, pairs + pair) };
+        let (first, second) = pair_of(rope, pair);
         let (sin, cos) = (position as f64 * frequency).sin_cos();
         let (x, y) = (head[first], head[second]);
         (head[first], head[second]) = (gain * (x * cos - y * sin), gain * (y * cos + x * sin));
     }
+}
+
+/// The two elements of a head that turn together.
+pub(super) fn pair_of(rope: &Rope, pair: usize) -> (usize, usize) {
+    let pairs = rope.frequencies().len();
+    if rope.is_interleaved() { (2 * pair, 2 * pair + 1) } else { (pair, pairs + pair) }
 }
 
 #[cfg(test)]

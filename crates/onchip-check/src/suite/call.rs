@@ -5,7 +5,7 @@ use onchip::{
 };
 
 use super::placed::{Placed, Placer};
-use crate::cases::{Arrangement, Staging};
+use crate::cases::Staging;
 use crate::problem::Problem;
 use crate::serving::Serving;
 use crate::tensor::Tensor;
@@ -91,9 +91,7 @@ impl<'a> Call<'a> {
 
     /// Scratch memory of just this size, at an odd address, if the case lends any.
     pub fn scratch(&self, bytes: usize) -> Result<Option<Placed>> {
-        let placer = Placer { arrangement: Arrangement::Shifted, only: &[], ..self.placer };
-        let lend = || placer.output("scratch", DType::U8, &[bytes]);
-        self.staging.scratch.then(lend).transpose()
+        self.staging.scratch.then(|| self.placer.scratch(bytes)).transpose()
     }
 
     pub fn forward(&self, outputs: &mut [Placed], action: Action) -> Result<Report> {

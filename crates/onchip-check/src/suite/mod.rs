@@ -4,6 +4,7 @@ mod append;
 mod call;
 mod invariance;
 mod judge;
+mod layer;
 mod outcome;
 mod placed;
 mod quantised;
@@ -24,6 +25,7 @@ pub use outcome::{Event, Outcome, Status, Summary};
 
 use crate::cases::{self, Case, Kind, Recipe};
 use crate::expected::Expected;
+use crate::random::Random;
 use judge::Findings;
 use trial::{Job, Pass, Settings, Trial};
 use variant::Variant;
@@ -98,12 +100,15 @@ impl Suite {
 
     /// One job for each kernel. Families come one after another because they share some kernels,
     /// and a thread that asks for one that is being compiled only waits.
+    ///
+    /// A layer's kernels also depend on sizes in ways that only a back end knows. So once the cases that are
+    /// likely to differ have had their turn, all the others have theirs.
     fn compile_jobs<'a>(
         &self,
         cases: &'a [Case],
         variants: &'a [Variant],
     ) -> Vec<(Job<'a>, &'a Variant)> {
-        let mut jobs = Vec::new();
+        let (mut jobs, mut others) = (Vec::new(), Vec::new());
         for (variant, backward) in variants.iter().flat_map(|x| [(x, true), (x, false)]) {
             let mut seen = HashSet::new();
             for case in cases.iter().filter(|case| takes(variant, case)) {
@@ -115,10 +120,19 @@ impl Suite {
                     Kind::Append(recipe) if !backward && seen.insert(recipe.kernel_key()) => {
                         jobs.push((Job::Append(recipe), variant));
                     }
+                    Kind::Layer(recipe) if !backward => {
+                        let list =
+                            if seen.insert(recipe.kernel_key()) { &mut jobs } else { &mut others };
+                        list.push((Job::Layer(recipe), variant));
+                    }
                     _ => {}
                 }
             }
         }
+        // Neighbouring cases are the likeliest to share a kernel.
+        let mut random = Random::new(0);
+        others.sort_by_cached_key(|_| random.bits());
+        jobs.extend(others);
         jobs
     }
 
@@ -176,7 +190,7 @@ impl Suite {
                     family: variant.label.clone(),
                     pass: pass.0,
                     kernel: pass.1.kernel.clone(),
-                    status: status(&pass, variant, twin.map(|(.., findings)| findings)),
+                    status: status(&pass, case, variant, twin.map(|(.., findings)| findings)),
                     nearest: pass.1.nearest,
                 };
                 tell(Event::Finished(&outcome));
@@ -192,13 +206,25 @@ impl Suite {
 }
 
 fn takes(variant: &Variant, case: &Case) -> bool {
-    variant.twin.is_none() || case.is_about_bits()
+    match &case.kind {
+        _ if variant.twin.is_some() => case.is_about_bits(),
+        // Less memory only takes stages from a product, which is not worth compiling each one again for.
+        Kind::Layer(recipe) if variant.is_small => case.quick || recipe.tiles.is_some(),
+        _ => true,
+    }
 }
 
-fn status((_, findings, result): &Pass, variant: &Variant, twin: Option<&Findings>) -> Status {
+fn status(
+    (_, findings, result): &Pass,
+    case: &Case,
+    variant: &Variant,
+    twin: Option<&Findings>,
+) -> Status {
     match (result, twin) {
         (Err(error), _) => match error.kind() {
-            ErrorKind::Unsupported if !variant.serves_all => Status::Skipped(error.to_string()),
+            ErrorKind::Unsupported if !variant.serves_all || case.is_optional() => {
+                Status::Skipped(error.to_string())
+            }
             ErrorKind::OutOfMemory => Status::Skipped(error.to_string()),
             _ => Status::Failed(error.to_string()),
         },

@@ -39,7 +39,7 @@ pub struct Outcome {
     pub case: String,
     /// The family that was forced, with any limit that it ran under, such as `mma/99KiB`.
     pub family: String,
-    /// `forward`, `backward`, `merge` or `append`.
+    /// `forward`, `backward`, `merge`, `append`, or one of the layer's operations, such as `matmul`.
     pub pass: &'static str,
     /// The kernel's name, if one was chosen.
     pub kernel: String,

@@ -34,15 +34,20 @@ impl Geometry {
             (0..rank).rev().filter(|axis| !flat.contains(axis)).collect();
         match arrangement {
             Arrangement::Permuted if rank >= 3 => fastest_first.swap(1, 2),
+            _ if arrangement.is_columns() && rank >= 2 => fastest_first.swap(0, 1),
             Arrangement::Transposed => fastest_first.reverse(),
             _ => {}
         }
         let gap = if arrangement == Arrangement::Padded { 8 * (1 + salt % 3) } else { 0 };
         let mut step = if arrangement == Arrangement::Spread { 2 } else { 1 };
         let mut strides = vec![0; rank];
+        let pitched = matches!(arrangement, Arrangement::Pitched | Arrangement::PitchedColumns);
         for axis in fastest_first {
             strides[axis] = step as isize;
-            step = step * shape[axis] + gap;
+            step = match step {
+                1 if pitched => (shape[axis] + 1).next_multiple_of(16),
+                _ => step * shape[axis] + gap,
+            };
         }
         let mut first = margin + usize::from(arrangement == Arrangement::Shifted);
         let length = first + step + margin;
@@ -98,6 +103,8 @@ impl Placer<'_> {
                 placed.write(|at| [encode_fp8(values[at], tensor.dtype)])
             }
             DType::I16 => placed.write(|at| (values[at] as i16).to_ne_bytes()),
+            DType::I32 => placed.write(|at| (values[at] as i32).to_ne_bytes()),
+            DType::I64 => placed.write(|at| (values[at] as i64).to_ne_bytes()),
             DType::I8 | DType::U8 => placed.write(|at| [values[at] as i16 as u8]),
             // Any byte but 0 is true.
             DType::Bool => placed.write(|at| [values[at] as u8 * [1, 2, 0x80][at % 3]]),
@@ -117,6 +124,12 @@ impl Placer<'_> {
         let mut placed = self.allocate(name, dtype, shape, &[])?;
         placed.poison()?;
         Ok(placed)
+    }
+
+    /// Scratch memory, all NaN, that starts at an odd address.
+    pub fn scratch(&self, bytes: usize) -> Result<Placed> {
+        let placer = Self { arrangement: Arrangement::Shifted, only: &[], ..*self };
+        placer.output("scratch", DType::U8, &[bytes])
     }
 
     fn allocate(
@@ -230,7 +243,7 @@ impl Placed {
         self.upload(&image)
     }
 
-    fn upload(&mut self, image: &[u8]) -> Result<()> {
+    pub fn upload(&mut self, image: &[u8]) -> Result<()> {
         let (slab, pitch) = self.slab_bytes();
         let mut slabs = image.chunks(slab).enumerate();
         slabs.try_for_each(|(index, bytes)| self.buffer.write_bytes(index * pitch, bytes))

@@ -8,7 +8,6 @@ use super::placed::{Placed, Placer};
 use super::*;
 use crate::cases::Arrangement;
 use crate::problem::Problem;
-use crate::random::Random;
 use crate::serving::Serving;
 use crate::tensor::Tensor;
 

@@ -5,8 +5,11 @@ use onchip::{Device, ErrorKind, Merge, Report, Result};
 use super::call::{Action, Call};
 use super::judge::{Findings, Judge};
 use super::placed::{Placed, Placer};
-use super::{append, invariance, wide};
-use crate::cases::{AppendRecipe, Arrangement, BadOffsets, Case, Kind, MergeRecipe, Recipe};
+use super::{append, invariance, layer, wide};
+use crate::cases::{
+    AppendRecipe, Arrangement, BadOffsets, Case, Kind, LayerData, LayerRecipe, MergeRecipe,
+    QuantiseRecipe, Recipe,
+};
 use crate::expected::Expected;
 use crate::problem::Problem;
 use crate::random::Random;
@@ -37,6 +40,7 @@ pub(super) fn breaks_device((.., result): &Pass) -> bool {
 pub(super) enum Job<'c> {
     Attention { recipe: &'c Recipe, backward: bool },
     Append(&'c AppendRecipe),
+    Layer(&'c LayerRecipe),
 }
 
 impl Job<'_> {
@@ -59,6 +63,10 @@ impl Job<'_> {
                 .map(drop)
             }
             Self::Append(recipe) => append::compile(placer, recipe, &recipe.tensors(&mut random)),
+            Self::Layer(recipe) if recipe.arrangements.iter().any(|x| x.1 == Arrangement::Far) => {
+                Ok(())
+            }
+            Self::Layer(recipe) => layer::compile(placer, recipe, &recipe.data(&mut random)),
         }
     }
 }
@@ -69,6 +77,8 @@ pub(super) enum Trial<'c> {
     Append { recipe: &'c AppendRecipe, tensors: Box<(Problem, [Tensor; 2])> },
     Invariance(Vec<invariance::Step<'c>>),
     WideBatch,
+    Layer { recipe: &'c LayerRecipe, data: Box<LayerData> },
+    Quantise { recipe: &'c QuantiseRecipe, weights: Tensor },
 }
 
 impl<'c> Trial<'c> {
@@ -94,6 +104,10 @@ impl<'c> Trial<'c> {
                     .collect(),
             ),
             Kind::WideBatch => Self::WideBatch,
+            Kind::Layer(recipe) => Self::Layer { recipe, data: Box::new(recipe.data(&mut random)) },
+            Kind::Quantise(recipe) => {
+                Self::Quantise { recipe, weights: recipe.weights(&mut random) }
+            }
         }
     }
 
@@ -105,7 +119,10 @@ impl<'c> Trial<'c> {
             .then(|| Expected::against(problem, recipe.yardstick())),
             Self::Merge { parts, .. } => Some(Expected::of_merge(parts)),
             Self::Invariance(steps) => Some(Expected::of(&steps[0].2)),
-            Self::Append { .. } | Self::WideBatch => None,
+            Self::Layer { recipe, data } => {
+                Some(Expected::of_layer_case(&data.layer, recipe.exact))
+            }
+            Self::Append { .. } | Self::WideBatch | Self::Quantise { .. } => None,
         }
     }
 
@@ -142,6 +159,12 @@ impl<'c> Trial<'c> {
                 let name = if settings.backward { "backward" } else { "forward" };
                 report(pass(name, |findings| wide::run(device, settings.backward, findings)));
             }
+            Self::Layer { recipe, data } => report(pass(recipe.operation.name(), |findings| {
+                layer::run(placer, recipe, data, judge(&recipe.answers), findings)
+            })),
+            Self::Quantise { recipe, weights } => report(pass("quantise", |findings| {
+                layer::quantise(placer, recipe, weights, findings)
+            })),
         }
     }
 }

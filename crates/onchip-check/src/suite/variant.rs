@@ -4,6 +4,7 @@ use onchip::{Device, DeviceId, DeviceOptions, Result};
 
 /// The shared memory of a block on the smallest cards that the `mma` family serves.
 const SMALL_CARD: usize = 99 << 10;
+const SMALL_SUFFIX: &str = "/99KiB";
 
 /// A device with one kernel family forced.
 pub(super) struct Variant {
@@ -11,6 +12,8 @@ pub(super) struct Variant {
     pub device: Device,
     /// The last family is the one that the others fall back on, so it may refuse nothing.
     pub serves_all: bool,
+    /// Whether it has less shared memory than the device does.
+    pub is_small: bool,
     /// With memory reuse off, the label of the variant whose bits it must give.
     pub twin: Option<String>,
 }
@@ -29,13 +32,14 @@ pub(super) fn open(
         let mut add = |suffix: &str, options: DeviceOptions, twin| {
             let device = Device::open(id, &options)?;
             let serves_all = serves_all && Option::is_none(&twin);
-            variants.push(Variant { label: format!("{family}{suffix}"), device, serves_all, twin });
+            let (label, is_small) = (format!("{family}{suffix}"), suffix == SMALL_SUFFIX);
+            variants.push(Variant { label, device, serves_all, is_small, twin });
             Ok(())
         };
         add("", options.clone(), None)?;
         if matches!(id, DeviceId::Cuda(_)) {
             if family == "mma" {
-                add("/99KiB", options.clone().shared_memory_limit(SMALL_CARD), None)?;
+                add(SMALL_SUFFIX, options.clone().shared_memory_limit(SMALL_CARD), None)?;
             }
             add("/no-reuse", options.memory_reuse(false), Some(family.into()))?;
         }
