@@ -3,9 +3,13 @@
 mod attention;
 mod data;
 mod decode;
+mod linear;
+mod matrices;
 #[cfg(feature = "models")]
 mod model;
+mod norm;
 mod pool;
+mod sampled;
 mod shape;
 mod timing;
 mod verify;
@@ -18,6 +22,10 @@ pub enum Command {
     Attention(attention::Args),
     /// Time one step of decoding over a KV cache, beside the memory's bandwidth
     Decode(decode::Args),
+    /// Time a linear layer, with dense or quantised weights
+    Linear(linear::Args),
+    /// Time norms, softmax and elementwise operations, beside the memory's bandwidth
+    Norm(norm::Args),
     /// Time a language model on a prompt, and on new tokens
     #[cfg(feature = "models")]
     Model(model::Args),
@@ -27,6 +35,8 @@ pub fn run(command: &Command, printer: Printer) -> Result<Verdict> {
     match command {
         Command::Attention(args) => attention::run(args, printer),
         Command::Decode(args) => decode::run(args, printer),
+        Command::Linear(args) => linear::run(args, printer),
+        Command::Norm(args) => norm::run(args, printer),
         #[cfg(feature = "models")]
         Command::Model(args) => model::run(args, printer),
     }

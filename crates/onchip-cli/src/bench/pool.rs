@@ -124,7 +124,7 @@ impl Pool {
 }
 
 /// A GPU has its cache flushed before each run. A CPU cannot, so it takes turns over far more than its L3.
-fn least_bytes(device: &Device) -> usize {
+pub fn least_bytes(device: &Device) -> usize {
     let info = device.info();
     let cache = info.caches.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0);
     let bytes = (8 * cache).max(info.units * (16 << 20)).clamp(256 << 20, 4 << 30);

@@ -13,7 +13,7 @@ use crate::common::{Error, Result};
 pub fn dtype(flag: Option<DType>, on_cpu: bool) -> Result<DType> {
     match flag.unwrap_or(if on_cpu { DType::F32 } else { DType::BF16 }) {
         dtype @ (DType::F32 | DType::F16 | DType::BF16) => Ok(dtype),
-        dtype => Err(Error::input(format!("--dtype {dtype}: attention takes f32, f16 or bf16"))),
+        dtype => Err(Error::input(format!("--dtype {dtype}: give f32, f16 or bf16"))),
     }
 }
 

@@ -8,6 +8,7 @@ use onchip_check::{Expected, Problem, Tensor};
 use rayon::prelude::*;
 
 use super::data::{Data, Noise};
+use super::sampled::spread;
 use super::shape::Shape;
 use crate::common::{Error, Result};
 
@@ -127,8 +128,7 @@ fn sampled_heads(shape: &Shape) -> Vec<(usize, usize)> {
 }
 
 fn sampled_queries(shape: &Shape) -> Vec<usize> {
-    let count = shape.queries.min(SAMPLED_QUERIES);
-    (0..count).map(|index| index * (shape.queries - 1) / (count - 1).max(1)).collect()
+    spread(shape.queries, SAMPLED_QUERIES)
 }
 
 /// The sampled rows of `q`, and of `lse`, that read one KV head.

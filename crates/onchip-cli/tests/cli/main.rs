@@ -4,6 +4,7 @@ mod attention;
 mod bad_input;
 mod commands;
 mod kernels;
+mod layers;
 mod plan;
 mod serving;
 mod support;
