@@ -42,7 +42,7 @@ def pytest_itemcollected(item):
     """Lets ``-m cuda`` select the tests that need a GPU."""
     parameters = getattr(item, "callspec", None) and item.callspec.params
     named = [(parameters or {}).get(name) for name in ("device", "platform")]
-    if "cuda" in (*getattr(item, "fixturenames", ()), *named):
+    if "cuda" in named or "any_gpu" in getattr(item, "fixturenames", ()):
         item.add_marker(pytest.mark.cuda)
 
 
@@ -78,20 +78,32 @@ def same_numbers():
 
 
 @pytest.fixture
-def cuda():
+def any_gpu():
     """A GPU that onchip can use."""
     gpus = onchip.devices()[1:]
     if not gpus or gpus[0].problem:
         unavailable(gpus[0].problem if gpus else "there is no NVIDIA GPU")
-    compile_cuda_variants()
     return "cuda"
 
 
 @pytest.fixture
-def torch_cuda(cuda):
+def cuda(any_gpu):
+    """The same, with attention's kernels compiled."""
+    compile_cuda_variants()
+    return any_gpu
+
+
+@pytest.fixture
+def torch_gpu(any_gpu):
     """A GPU that PyTorch can use too."""
     if not pytest.importorskip("torch").cuda.is_available():
         unavailable("this PyTorch cannot use the GPU")
+    return any_gpu
+
+
+@pytest.fixture
+def torch_cuda(torch_gpu, cuda):
+    """The same, with attention's kernels compiled."""
     return cuda
 
 

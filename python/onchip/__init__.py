@@ -14,6 +14,21 @@ from ._devices import DeviceInfo, device_options, devices, set_num_threads
 from ._errors import UnsupportedError
 from ._kernels import last_report, warm
 from ._kv_cache import KvCache, KvStep
+from ._layers import (
+    QuantizedWeights,
+    add,
+    layer_norm,
+    linear,
+    matmul,
+    mul,
+    quantize,
+    rms_norm,
+    rope,
+    rope_in_place,
+    silu,
+    softmax,
+    swiglu,
+)
 from ._merge import merge
 from ._native import Report, SequenceId
 from ._quantized import QuantizedKv
@@ -26,19 +41,32 @@ __all__ = [
     "KvCache",
     "KvStep",
     "QuantizedKv",
+    "QuantizedWeights",
     "Report",
     "Rope",
     "SequenceId",
     "UnsupportedError",
+    "add",
     "append_kv",
     "attention",
     "device_options",
     "devices",
     "kernel_cache",
     "last_report",
+    "layer_norm",
+    "linear",
+    "matmul",
     "merge",
+    "mul",
     "plan",
+    "quantize",
+    "rms_norm",
+    "rope",
+    "rope_in_place",
     "set_num_threads",
+    "silu",
+    "softmax",
+    "swiglu",
     "warm",
 ]
 

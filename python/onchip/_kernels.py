@@ -10,7 +10,7 @@ from ._options import flag, format_name, type_name, whole_number
 
 
 def last_report() -> _native.Report | None:
-    """Tells which kernel served the latest attention pass, forward or backward, of any thread."""
+    """Tells which kernel served the latest attention pass or layer function, of any thread."""
     return _calls.last_report
 
 

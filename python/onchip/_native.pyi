@@ -11,6 +11,8 @@ _Options: TypeAlias = tuple[
 _Stored: TypeAlias = tuple[_Raw, tuple[_Raw, int] | None]
 _Addressing: TypeAlias = tuple[_Raw | None, _Raw | None, _Raw | None]
 _Modifiers: TypeAlias = tuple[Rope | None, bool, _Raw | None, _Raw | None, _Raw | None]
+_Tiles: TypeAlias = Sequence[int] | None
+_Parts: TypeAlias = tuple[bytes, bytes, bytes | None, float]
 
 VERSION: str
 
@@ -116,6 +118,57 @@ class KvCache:
     @property
     def nbytes(self) -> int: ...
 
+@final
+class PackedWeights:
+    @staticmethod
+    def quantize(
+        queue: _Queue, w: _Raw, format: str, threads: int, device: Device
+    ) -> PackedWeights: ...
+    @staticmethod
+    def from_ggml(
+        blocks: bytes, bits: int, shape: Sequence[int], device: Device
+    ) -> PackedWeights: ...
+    @staticmethod
+    def from_parts(
+        format: str, shape: Sequence[int], parts: _Parts, device: Device
+    ) -> PackedWeights: ...
+    def parts(self) -> _Parts: ...
+    def copy_to(self, device: Device) -> PackedWeights: ...
+    def dequantize(self, queue: _Queue, out: _Raw) -> None: ...
+    @property
+    def format(self) -> tuple[int, int, bool]: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def nbytes(self) -> int: ...
+
+def matmul(
+    queue: _Queue, a: _Raw, b: _Raw, bias: _Raw | None, tile_sizes: _Tiles, out: _Raw
+) -> Report: ...
+def linear(
+    queue: _Queue, x: _Raw, w: _Raw, bias: _Raw | None, tile_sizes: _Tiles, out: _Raw
+) -> Report: ...
+def quantized_linear(
+    queue: _Queue,
+    x: _Raw,
+    w: PackedWeights,
+    bias: _Raw | None,
+    tile_sizes: _Tiles,
+    int8_activations: bool,
+    out: _Raw,
+) -> Report: ...
+def norm(
+    queue: _Queue,
+    inputs: tuple[_Raw, _Raw, _Raw | None, _Raw | None],
+    centred: bool,
+    eps: float,
+    out: _Raw,
+    sum: _Raw | None,
+) -> Report: ...
+def softmax(queue: _Queue, x: _Raw, out: _Raw) -> Report: ...
+def elementwise(queue: _Queue, function: str, a: _Raw, b: _Raw, out: _Raw) -> Report: ...
+def rotate(queue: _Queue, rope: Rope, positions: _Raw, x: _Raw, out: _Raw) -> Report: ...
+def rotate_in_place(queue: _Queue, rope: Rope, positions: _Raw, q: _Raw, k: _Raw) -> Report: ...
 def kv_layout(format: str, size: int) -> tuple[str, str, int, int]: ...
 def is_rotated(format: str) -> bool: ...
 def serve(

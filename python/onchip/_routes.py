@@ -43,7 +43,7 @@ def attention(
     if _is_any_autocast_enabled():
         q, k, v = _autocast.convert_inputs(q, k, v)
     # torch.func's tensors have no address, so only a call that fails has to ask about it.
-    if _is_tracing() or (_len_torch_dispatch_stack() and _is_watched()):
+    if _is_tracing() or (_len_torch_dispatch_stack() and is_watched()):
         return dispatch_attention(q, k, v, extras, options, placement, with_lse)
     try:
         if extras is None:
@@ -53,7 +53,7 @@ def attention(
             ready: Extras = NO_EXTRAS
         else:
             ready = _offsets.within(LIBRARY, extras)
-            if not _is_tracked((q, k, v, *ready)):
+            if not is_tracked((q, k, v, *ready)):
                 return _calls.attention(LIBRARY, q, k, v, ready, options, placement, with_lse)
             _check_slopes(ready)
         return _autograd.apply(_autograd.Attention, options, placement, q, k, v, *ready)
@@ -82,9 +82,9 @@ def dispatch_attention(
 def merge(outs: Sequence[Any], lses: Sequence[Any], placement: Placement) -> Results:
     if is_dynamo_compiling():
         return untraced(merge, outs, lses, placement)
-    if not _is_watched():
+    if not is_watched():
         try:
-            if not _is_tracked((*outs, *lses)):
+            if not is_tracked((*outs, *lses)):
                 return _calls.merge(LIBRARY, outs, lses, placement)
             return _autograd.apply(_autograd.Merge, placement, *outs, *lses)
         except WrappedTensorError:
@@ -110,7 +110,7 @@ def infer(
     stateful = operator is None or type(arrays[1]) is _serving.Layer
     if compiling and (stateful or not HAS_OPERATORS):
         return untraced(infer, function, arrays, arguments, operator)
-    if _is_tracked(arrays):
+    if is_tracked(arrays):
         raise UnsupportedError(
             "a tensor requires a gradient, but KV caches, scales, rope= and batch_invariant are "
             "for inference and give none; call under torch.no_grad(), or detach it"
@@ -121,7 +121,7 @@ def infer(
         if stateful:
             _refuse_recording()
             return function(*arguments)
-        if not _is_watched():
+        if not is_watched():
             try:
                 return function(*arguments)
             except WrappedTensorError:
@@ -137,7 +137,7 @@ def untraced(function: Any, *arguments: Any) -> Results:
     return disable(function)(*arguments)
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether a dispatch mode, one of torch.func's transforms or torch.jit.trace is at work."""
     if _len_torch_dispatch_stack():
         # With no operators to show it, a mode that only looks on must not stop the call.
@@ -159,7 +159,7 @@ def _refuse_recording() -> None:
         )
 
 
-def _is_tracked(arrays: Sequence[Any]) -> bool:
+def is_tracked(arrays: Sequence[Any]) -> bool:
     """Whether a call has to go through autograd."""
     if is_grad_enabled():
         for array in arrays:

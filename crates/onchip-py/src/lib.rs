@@ -11,11 +11,14 @@ mod kernel_cache;
 mod kv_cache;
 mod merge;
 mod plan;
+mod products;
 mod raw;
 mod rope;
+mod rows;
 mod scratch;
 mod serving;
 mod session;
+mod weights;
 
 #[pyo3::pymodule]
 mod _native {
@@ -34,9 +37,15 @@ mod _native {
     #[pymodule_export]
     use crate::plan::{Arena, Plan, Tile, plan_target, plan_targets};
     #[pymodule_export]
+    use crate::products::{linear, matmul, quantized_linear};
+    #[pymodule_export]
     use crate::rope::Rope;
     #[pymodule_export]
+    use crate::rows::{elementwise, norm, rotate, rotate_in_place, softmax};
+    #[pymodule_export]
     use crate::serving::{append, is_rotated, kv_layout, serve};
+    #[pymodule_export]
+    use crate::weights::PackedWeights;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

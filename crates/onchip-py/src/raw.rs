@@ -56,7 +56,9 @@ impl<'n> Parts<'n> {
         let sizes = sizes.cast::<PyTuple>()?;
         let rank = sizes.len();
         if rank > MAX_RANK {
-            return Err(PyValueError::new_err(format!("{name} has {rank} axes; the most is 4")));
+            return Err(PyValueError::new_err(format!(
+                "{name} has {rank} axes; no call takes more than {MAX_RANK}"
+            )));
         }
         let (mut shape, mut strides) = ([0; MAX_RANK], [0; MAX_RANK]);
         for (slot, size) in shape.iter_mut().zip(sizes.iter_borrowed()) {

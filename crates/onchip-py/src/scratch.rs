@@ -18,6 +18,7 @@ pub enum Pass {
     OverCache,
     Backward,
     Append,
+    Product,
 }
 
 /// The entry for one kind of call on new tokens of one shape. The keys, which grow, are no part of it.

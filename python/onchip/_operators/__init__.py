@@ -9,6 +9,6 @@ if not HAS_OPERATORS:
         "upgrade it, or call onchip on plain tensors"
     )
 
-from . import attention, merge, serving
+from . import attention, layers, merge, serving
 
-__all__ = ["attention", "merge", "serving"]
+__all__ = ["attention", "layers", "merge", "serving"]
