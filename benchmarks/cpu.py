@@ -1,7 +1,8 @@
-"""Checks onchip on the CPU, and times it beside PyTorch's scaled_dot_product_attention.
+"""Checks onchip on the CPU, and times it beside PyTorch.
 
 A ratio above 1 means that onchip is faster. "error" is the largest error against float64, as a
-share of what is allowed. The exit status is 1 if any row failed.
+share of what is allowed. The exit status is 1 if any row failed. The section "layers" stands for
+gemm, int4 and norms.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import cpu_decode
+import layers
 import onchip
 from report import Results, Row, compare
 from timing import CpuTimer
@@ -28,7 +30,7 @@ CPU_GRID = [
     Shape(1, 2048, 8, 128),
     Shape(1, 2048, 8, 128, causal=True),
 ]
-SECTIONS = ("forward", "backward", "decode")
+SECTIONS = ("forward", "backward", "decode", *layers.SECTIONS)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=3.0, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
+    flags.sections = layers.expand(flags.sections)
     if unknown := [name for name in flags.sections if name not in SECTIONS]:
         parser.error(f"no section is called {unknown[0]}; choose from {', '.join(SECTIONS)}")
 
@@ -81,6 +84,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     }
     results = Results(machine, "GFLOP/s", flags.json)
     for name in flags.sections or SECTIONS:
+        if name in layers.SECTIONS:
+            limits = {"threads": threads, "family": flags.family}
+            layers.Layers(results, timer, layers.CPU_GRID, torch.float32, "cpu", limits).run(name)
+            continue
         if name == "decode":
             shape = dataclasses.replace(cpu_decode.SHAPE, heads_first=flags.heads_first)
             cpu_decode.run(

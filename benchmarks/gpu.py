@@ -1,8 +1,9 @@
-"""Checks onchip on a CUDA device, and times it beside cuDNN, FlashAttention-2 and FlexAttention.
+"""Checks onchip on a CUDA device, and times it beside cuDNN, cuBLAS and PyTorch's own kernels.
 
     python benchmarks/gpu.py                                 # every section
     python benchmarks/gpu.py forward backward -d 128 -s 4096 --causal yes --json results.json
     python benchmarks/gpu.py decode invariant --batch 1 16 --family mma
+    python benchmarks/gpu.py layers                          # gemm, int4 and norms
 
 A ratio above 1 means that onchip is faster. "error" is the largest error against float64, as a
 share of what is allowed. The exit status is 1 if any row failed.
@@ -27,6 +28,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gpu_serving
+import layers
 import onchip
 from accuracy import check
 from report import Results, Row, compare, last_kernel, rates
@@ -84,7 +86,7 @@ GRIDS = {
     "mma99-backward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, True, limits=_SMALL),
 }
 SECTIONS = (*GRIDS, "packed-forward", "packed-backward", "flex", "host", "compile")
-SECTIONS += gpu_serving.SECTIONS
+SECTIONS += (*gpu_serving.SECTIONS, *layers.SECTIONS)
 
 _COLD_COMPILE = """
 import sys, time, onchip
@@ -142,6 +144,9 @@ class Benchmark:
             self.packed(name, name.endswith("backward"))
         elif name in gpu_serving.SECTIONS:
             self.serving(name)
+        elif name in layers.SECTIONS:
+            setting = layers.GPU_GRID, torch.bfloat16, self.device, {"family": self.family}
+            layers.Layers(self.results, self.timer, *setting).run(name)
         else:
             {"flex": self.flex, "host": self.host, "compile": self.compile}[name]()
 
@@ -274,10 +279,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-s", "--length", type=int, nargs="+", choices=(1024, 4096, 16384))
     parser.add_argument("--causal", choices=("yes", "no"))
     parser.add_argument("--batch", type=int, nargs="+", help="keeps these batch sizes of caches")
-    parser.add_argument("--family", help="the kernel family of the serving sections")
+    parser.add_argument("--family", help="the kernel family, for serving and layers")
     parser.add_argument("--seconds", type=float, default=0.15, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
+    flags.sections = layers.expand(flags.sections)
     if unknown := [name for name in flags.sections if name not in SECTIONS]:
         parser.error(f"no section is called {unknown[0]}; choose from {', '.join(SECTIONS)}")
     if not torch.cuda.is_available():

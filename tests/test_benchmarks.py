@@ -14,12 +14,19 @@ import cpu
 import cpu_decode
 import gpu
 import gpu_serving
+import layers
+import onchip
 import serving
 import timing
 from report import Results
 from workload import Shape, bind, make_inputs, sdpa
 
 SHAPE = Shape(3, 64, 2, 32, causal=True)
+SMALL_LAYERS = layers.Grid(
+    [layers.Product(70, 40, 96)],
+    [layers.Product(rows, 40, 256, 128) for rows in (1, 16)],
+    [layers.Rows(name, 200, 96) for name in layers.OPERATIONS],
+)
 
 
 def test_the_grids_and_their_work_are_as_documented():
@@ -180,5 +187,37 @@ def test_cpu_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "CpuTimer", lambda _: timing.CpuTimer(0, 0))
     monkeypatch.setattr(cpu_decode, "SHAPE", serving.Decode(1, 64, heads=4, kv_heads=2))
     monkeypatch.setattr(cpu_decode, "working_set", lambda: 1 << 17)
+    monkeypatch.setattr(layers, "CPU_GRID", SMALL_LAYERS)
     assert cpu.main(["--heads-first"]) == 0
-    assert capsys.readouterr().out.count("geometric mean") == 3
+    assert capsys.readouterr().out.count("geometric mean") == 6
+
+
+def test_layer_sections_run(monkeypatch):
+    monkeypatch.setattr(layers, "GPU_GRID", SMALL_LAYERS)
+    results = Results({}, "GFLOP/s", None)
+    benchmark = gpu.Benchmark(results, timing.CpuTimer(0, 0), device="cpu")
+    for name in layers.expand(["layers"]):
+        benchmark.run(name)
+    gemm, int4, norms = (section["rows"] for section in results.document["sections"].values())
+    assert (results.failures, len(gemm), len(int4)) == (0, 2, 2)
+    assert gemm[0]["flops"] * gemm[0]["seconds"] == pytest.approx(2 * 70 * 40 * 96)
+    assert int4[0]["ratio"] == pytest.approx(int4[0]["peer_seconds"] / int4[0]["seconds"])
+    for row, matrices in zip(norms, (2, 2, 2, 3, 4, 4), strict=True):
+        assert row["bytes_per_second"] * row["seconds"] == pytest.approx(matrices * 200 * 96 * 2)
+        assert row["ratio"] == pytest.approx(row["bytes_per_second"] / row["copy_bytes_per_second"])
+
+
+@pytest.mark.parametrize(
+    ("row", "value", "message"),
+    [
+        (0, 3.0, r"out\[0, 7\] is off"),
+        (1, 30.0, "1 of 200 rows, from 1"),
+        (1, torch.nan, "1 of 200"),
+    ],
+)
+def test_a_wrong_product_is_caught_and_located(row, value, message):
+    x, w = (torch.randn(rows, 96, dtype=torch.bfloat16) for rows in (200, 40))
+    wrong = onchip.linear(x, w)
+    wrong[row, 7] += value
+    with pytest.raises(accuracy.WrongResult, match=message):
+        layers.check_product(x, w, lambda: wrong)
