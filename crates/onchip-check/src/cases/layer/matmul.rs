@@ -98,6 +98,8 @@ fn few_rows() -> Group {
         let shape = [rows, turn(&[200, 75, 136], rows), turn(&[576, 328, 1032, 203], rows)];
         for mix in [[BF16; 2], turn(&MIXES[1..], rows), turn(&MIXES[1..], rows + rows / 4 + 2)] {
             let recipe = matmul(mix, shape).bias(turn(&BIASES, rows)).quick(rows == 3);
+            // In few rows of bf16, one lost term is smaller than the tolerance.
+            let recipe = if rows % 2 == 1 { recipe.whole_numbers() } else { recipe };
             let name = name(mix, "few-rows", &shape);
             if cases.iter().all(|(known, _)| *known != name) {
                 cases.push((name, recipe));

@@ -69,13 +69,13 @@ const LAST_TERM_LOST: Mistake =
 #[test]
 fn a_slightly_wrong_product_is_caught() {
     require_caught(&[
-        ("matmul/ -pitched-", "the last term lost", LAST_TERM_LOST),
-        ("matmul/ few-rows-1", "the last term lost", LAST_TERM_LOST),
-        ("matmul/ long-sum-13", "the last term lost", LAST_TERM_LOST),
-        ("matmul/ edges-257x", "the bias read one place on", |data| {
+        ("matmul/ -nt-pitched-", "the last term lost", LAST_TERM_LOST),
+        ("matmul/ few-rows-7x", "the last term lost", LAST_TERM_LOST),
+        ("matmul/bf16- long-sum-13", "the last term lost", LAST_TERM_LOST),
+        ("matmul/bf16- edges-257x", "the bias read one place on", |data| {
             tensor(&mut data.layer, &["bias"]).values.rotate_left(1);
         }),
-        ("matmul/f32-n", "the precision of TF32", |data| {
+        ("matmul/f32-n -odd-", "the precision of TF32", |data| {
             edit(data, &["a"], |_, _, old| round_to_bits(old, 11))
         }),
         ("matmul/f32-by- -odd-", "a rounded to f16", |data| {
