@@ -110,12 +110,13 @@ def _warm(args: argparse.Namespace) -> Result:
         raise ValueError("--deterministic concerns the backward pass; add --backward")
     given = {name: getattr(args, name) for name in (*_SWITCHES, *_VALUES)}
     variant = {name: value for name, value in given.items() if value is not None}
+    del variant["backward"]
     variant["device" if args.target.startswith("cuda") else "target"] = args.target
 
     def compile_one(job: tuple[str, int, bool]) -> str:
         dtype, head_dim, backward = job
         with device_options(family=args.family, shared_memory_limit=args.shared_memory_limit):
-            name = warm(dtype, head_dim, **variant | {"backward": backward}).kernel
+            name = warm(dtype, head_dim, backward=backward, **variant).kernel
         print(name, file=sys.stderr)
         return name
 

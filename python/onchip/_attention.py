@@ -184,7 +184,9 @@ def attention(
     placement = None if device is None else str(device), NO_LIMITS if traced else current_limits()
     return_lse = return_lse is not False and flag("return_lse", return_lse)
     if serving:
-        floats = q, k, v, bias, alibi_slopes, sinks, q_scale, k_scale, v_scale
+        floats: tuple[Any, ...] = q, k, v
+        if scored or scaled:
+            floats += bias, alibi_slopes, sinks, q_scale, k_scale, v_scale
         addressing = page_table, kv_lengths, query_offsets, key_offsets
         keywords = rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype
         arguments = library, (q, k, v, extras), addressing, keywords, options, placement, return_lse

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _native, _offsets
 from ._arrays.base import DTYPE, HOST, LOCATION, SHAPE, Library, Raw, place
-from ._devices import Limits, open_device
+from ._devices import NO_LIMITS, Limits, open_device
 from ._options import Options
 
 Queue = tuple[_native.Device, int | None, bool, Callable[[int], Raw] | None]
@@ -121,13 +122,22 @@ def lse_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 def find_queue(library: Library, first: Raw, placement: Placement) -> Queue:
     name, limits = placement
     location = first[LOCATION]
+    if location == HOST and name is not None:
+        device = open_device(name, limits)
+        return device, None, device.location != HOST, None
+    device = _open_freely(location) if limits is NO_LIMITS else open_device(location, limits)
     if location == HOST:
-        device = open_device(HOST if name is None else name, limits)
-        return device, None, name is not None and device.location != HOST, None
+        return device, None, False, None
     if name not in (None, "auto", "cuda") and open_device(name, limits).location != location:
         raise ValueError(
             f"device is {name!r}, but the arrays are on {place(location)}; "
             "only host arrays are sent elsewhere, so move them or leave device out"
         )
     scratch = (lambda size: library.empty(first, (size,), "u8")) if library.lends_scratch else None
-    return open_device(location, limits), library.stream(location), False, scratch
+    return device, library.stream(location), False, scratch
+
+
+@functools.cache
+def _open_freely(location: int) -> _native.Device:
+    """The usual device, found without hashing its limits."""
+    return open_device(location, NO_LIMITS)

@@ -42,7 +42,6 @@ def attention(
         return untraced(attention, q, k, v, extras, options, placement, with_lse)
     if _is_any_autocast_enabled():
         q, k, v = _autocast.convert_inputs(q, k, v)
-    # torch.func's tensors have no address, so only a call that fails has to ask about it.
     if _is_tracing() or (_len_torch_dispatch_stack() and is_watched()):
         return dispatch_attention(q, k, v, extras, options, placement, with_lse)
     try:
@@ -58,7 +57,7 @@ def attention(
             _check_slopes(ready)
         return _autograd.apply(_autograd.Attention, options, placement, q, k, v, *ready)
     except (TypeError, ValueError, RuntimeError) as error:
-        if not (isinstance(error, WrappedTensorError) or _are_functorch_transforms_active()):
+        if not _was_wrapped(error):
             raise
     return dispatch_attention(q, k, v, extras, options, placement, with_lse)
 
@@ -121,11 +120,12 @@ def infer(
         if stateful:
             _refuse_recording()
             return function(*arguments)
-        if not is_watched():
+        if not (_is_tracing() or (_len_torch_dispatch_stack() and is_watched())):
             try:
                 return function(*arguments)
-            except WrappedTensorError:
-                pass
+            except (TypeError, ValueError, RuntimeError) as error:
+                if not _was_wrapped(error):
+                    raise
     from ._operators import serving
 
     return getattr(serving, str(operator))(*arguments[1:])
@@ -143,6 +143,11 @@ def is_watched() -> bool:
         # With no operators to show it, a mode that only looks on must not stop the call.
         return HAS_OPERATORS or _is_recording()
     return _are_functorch_transforms_active() or _is_tracing()
+
+
+def _was_wrapped(error: Exception) -> bool:
+    """torch.func's tensors have no address, so the hottest calls ask about it only if they fail."""
+    return isinstance(error, WrappedTensorError) or _are_functorch_transforms_active()
 
 
 def _is_recording() -> bool:

@@ -107,7 +107,7 @@ def attention(
     q, k, v, extras = arrays
     rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype = keywords
     first = library.describe("q", q)
-    shape = (*first[SHAPE],)
+    shape = tuple(first[SHAPE])
     scales: tuple[Raw | None, Raw | None, Raw | None] = None, None, None
     if not (q_scale is None and k_scale is None and v_scale is None):
         options, q_scale, k_scale = _fold(options, shape, q_scale, k_scale)
@@ -123,13 +123,18 @@ def attention(
         serve, inputs, value_dim = k.cache.serve, (first, k.index), (k.value_dim,)
         queue = k.find_queue(library, first)
     else:
-        keys, values = store(library.describe, "k", k), store(library.describe, "v", v)
+        describe = library.describe
+        if type(k) is type(v) is type(q):
+            keys: Stored = describe("k", k), None
+            values: Stored = describe("v", v), None
+        else:
+            keys, values = store(describe, "k", k), store(describe, "v", v)
         table, lengths, query_offsets, key_offsets = addressing
         if key_offsets is not None:
             lengths = _find_lengths(library, key_offsets, table, lengths)
         where = address(library, (table, lengths, query_offsets), "cu_seqlens_q")
         serve, inputs = _native.serve, (first, keys, values, where)
-        value_dim = (values[1][1],) if values[1] else (*values[0][SHAPE],)[-1:]
+        value_dim = (values[1][1],) if values[1] else tuple(values[0][SHAPE])[-1:]
         queue = _calls.find_queue(library, first, placement)
     dtype = first[DTYPE]
     if out_dtype is not None or dtype == "fp8":

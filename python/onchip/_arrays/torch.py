@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -52,9 +51,7 @@ class PyTorch(Library):
     lends_scratch = True
     differentiable = True
     module = torch
-    # Functions in C, since a call has few microseconds to spend.
     stream = staticmethod(_current_stream)  # type: ignore[assignment]
-    deliver = staticmethod(operator.itemgetter(OWNER))  # type: ignore[assignment]
 
     def __init__(self, traced: bool) -> None:
         # On the instance, since older releases of torch.compile cannot read a class from a class.
