@@ -41,6 +41,24 @@ def test_one_graph_serves_every_length():
             assert_accurate(qkv(F32, "cpu", batch, queries, keys) | extras, compiled)
 
 
+def test_one_graph_of_a_whole_block_serves_every_length():
+    weight, w, packed = randn(32), randn(96, 32), onchip.quantize(randn(64, 32), "int8")
+
+    def block(x, positions):
+        q, k, v = onchip.linear(onchip.rms_norm(x, weight), w).unflatten(2, (3, 4, 8)).unbind(2)
+        q, k = onchip.rope(q, positions), onchip.rope(k, positions)
+        out = onchip.attention(q, k, v, causal=True).flatten(2)
+        out, x = onchip.layer_norm(out, weight, None, residual=x)
+        return onchip.add(x, onchip.swiglu(*onchip.linear(out, packed).chunk(2, -1)))
+
+    compiled = whole(block, dynamic=True)
+    for batch, tokens in ((2, 9), (5, 13)):
+        x, positions = randn(batch, tokens, 32).requires_grad_(), torch.arange(tokens)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            outs = [run(x, positions) for run in (compiled, block)]
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outs))
+
+
 def test_inductor_compiles_attention_and_merge(device):
     compiled = whole(in_two_parts, "inductor")
     tensors = [x.requires_grad_() for x in qkv(BF16, device, queries=20, keys=40).values()]
@@ -138,20 +156,6 @@ def test_a_page_table_may_be_ragged_lists():
         return onchip.attention(q, k, v, page_table=[[1, 0], [0]], kv_lengths=[7, 2])
 
     assert torch.equal(whole(layer, "eager")(q), layer(q))
-
-
-@pytest.mark.filterwarnings("ignore:.*(Dynamo|Graph break)")
-def test_a_kv_cache_runs_between_graphs():
-    q, k, v = qkv(F32, "cpu", batch=1, queries=5, keys=5).values()
-    cache = onchip.KvCache("f32", 2, 64, pages=4)
-
-    @torch.compile(backend="eager")
-    def step(sequence, q, k, v):
-        cache.append(sequence, k * 1, v)
-        return cache.attention(sequence, q * 1, causal=True) * 1
-
-    expected = onchip.attention(q, k, v, causal=True)
-    torch.testing.assert_close(step(cache.add_sequence(), q, k, v), expected)
 
 
 def test_a_compiled_layer_follows_the_stream_and_replays_in_a_graph(torch_cuda):

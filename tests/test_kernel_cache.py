@@ -14,7 +14,7 @@ from onchip.__main__ import main
 WARM = ["cache", "warm", "--target", "sm_80", "--head-dim", "32"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ONCHIP_CACHE_DIR", str(tmp_path))
     yield tmp_path
@@ -73,12 +73,12 @@ def test_a_warmed_cache_serves_with_compiling_switched_off(folder, capsys):
         (["--deterministic"], "add --backward"),
     ],
 )
-def test_bad_flags_exit_with_2(flags, message, capsys):
+def test_bad_flags_exit_with_2(flags, message, capsys, folder):
     assert main(WARM + flags) == 2
     assert message in capsys.readouterr().err
 
 
-def test_a_gpu_refuses_a_kernel_that_is_not_there(cuda):
+def test_a_gpu_refuses_a_kernel_that_is_not_there(cuda, folder):
     kernel_cache.allow_compiling(False)
     with pytest.raises(RuntimeError, match="switched off"):
         onchip.warm("f16", 40, alibi=True, device=cuda)

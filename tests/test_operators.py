@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch", minversion="2.4")
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import onchip
 import onchip.torch
@@ -133,6 +134,31 @@ def test_the_backward_operator_passes_opcheck(device):
     torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
 
 
+def test_a_layers_operators_pass_opcheck():
+    x, w, weight = randn(2, 5, 64).requires_grad_(), randn(24, 64), randn(64)
+    packed = onchip.quantize(w, "int4")
+    with Recorder() as recorder:
+        outs = [
+            onchip.linear(x, w),
+            onchip.linear(x, packed),
+            onchip.matmul(x, w.T),
+            onchip.rms_norm(x, weight),
+            *onchip.layer_norm(x, weight, weight, residual=x),
+            *(function(x) for function in (onchip.softmax, onchip.silu)),
+            *(function(x, x) for function in (onchip.swiglu, onchip.add, onchip.mul)),
+            onchip.rope(x[:, :, None], range(5)),
+        ]
+        outs[1].sum().backward()
+    calls = dict(recorder.calls)
+    assert len(calls) == 12
+    for operator, args in calls.items():
+        if operator is not torch.ops.onchip.dequantize.default:
+            args = args[0].detach().requires_grad_(), *args[1:]
+        else:
+            args = args[0].detach(), *args[1:]
+        torch.library.opcheck(operator, args, test_utils=checks(slow=False))
+
+
 def test_gradients_through_the_operators():
     extras = {"bias": randn(4, 1, 33), "sinks": randn(4), "window": (9, None), "scale": 0.2}
 
@@ -141,6 +167,23 @@ def test_gradients_through_the_operators():
             return onchip.merge(*zip(attention(**arguments), strict=True))
 
     assert_accurate(qkv(F32, "cpu", **SMALL) | extras, split, window=(9, -1))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="it came with PyTorch 2.5")
+def test_selective_checkpointing_can_keep_attentions_results(monkeypatch):
+    q, calls, native = randn(1, 9, 2, 8).requires_grad_(), [], onchip._native.attention
+    monkeypatch.setattr(onchip._native, "attention", lambda *x: calls.append(x) or native(*x))
+
+    def layer(q):
+        return onchip.attention(q.sin(), q, q).cos().sum()
+
+    def contexts():
+        kept = [torch.ops.onchip.attention.default]
+        return torch.utils.checkpoint.create_selective_checkpoint_contexts(kept)
+
+    found = torch.autograd.grad(checkpoint(layer, q, use_reentrant=False, context_fn=contexts), q)
+    assert len(calls) == 1
+    torch.testing.assert_close(found, torch.autograd.grad(layer(q), q))
 
 
 def test_plain_calls_stay_out_of_the_dispatcher():

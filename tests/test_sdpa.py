@@ -76,6 +76,16 @@ def test_a_row_with_no_key_gives_zeros_and_a_mask_joins_the_causal_rule():
     assert not out[:, :, 0].any()
 
 
+def test_a_row_hidden_by_the_lowest_float_spoils_no_gradient(device):
+    mask = torch.zeros(20, 20, device=device)
+    mask[0] = mask[:, 0] = torch.finfo(F32).min
+    q, k, v = randn(3, 1, 2, 20, 64, device=device).requires_grad_()
+    torch.testing.assert_close(ours(q, k, v, mask)[:, :, 0], v.mean(2))
+    outs = [function(q, k, v, mask)[:, :, 1:] for function in (ours, theirs)]
+    gradients = [torch.autograd.grad(out.square().sum(), (q, k, v)) for out in outs]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
 def test_dropout_keeps_the_mean_and_may_drop_everything():
     q, v = torch.zeros(8, 4, 64, 8), torch.ones(8, 4, 64, 8)
     out = ours(q, q, v, None, 0.25)

@@ -50,12 +50,11 @@ class PyTorch(Library):
     name = "PyTorch tensor"
     lends_scratch = True
     differentiable = True
-    module = torch
     stream = staticmethod(_current_stream)  # type: ignore[assignment]
 
     def __init__(self, traced: bool) -> None:
-        # On the instance, since older releases of torch.compile cannot read a class from a class.
-        self.traced, self.array_class = traced, Tensor
+        # On the instance, since older releases of torch.compile cannot read these from a class.
+        self.traced, self.array_class, self.module = traced, Tensor, torch
 
     def describe(self, name: str, array: Any) -> Raw:
         if type(array) is not Tensor:

@@ -59,7 +59,8 @@ def rope_in_place(
 
 
 def _as_array(name: str, x: Any, positions: Any) -> Any:
-    if not isinstance(positions, list | tuple | range):
+    # Tuples of types, since PyTorch 2.4 cannot compile a union.
+    if not isinstance(positions, (list, tuple, range)):
         return positions
     library = library_of(name, x)
     if library.module is None:
@@ -89,7 +90,7 @@ def _literal(key: Any, value: Any) -> Any:
         return value
     if isinstance(value, str):
         return str(value)
-    if not isinstance(value, int | float) and not hasattr(value, "__float__"):
+    if not isinstance(value, (int, float)) and not hasattr(value, "__float__"):
         return []
     result = number(f"scaling[{key!r}]", value)
     if not abs(result) < float("inf"):
