@@ -36,7 +36,6 @@ pub mod layer;
 mod lookahead;
 mod math;
 mod product;
-pub mod quantize;
 mod rope;
 mod simd;
 mod stream;

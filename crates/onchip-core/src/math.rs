@@ -8,6 +8,9 @@ use crate::simd::Simd;
 /// would be subnormal, which many CPUs multiply a hundred times more slowly.
 pub(crate) const EXP_CUTOFF: f32 = -64.0;
 
+/// Adding this rounds a small number to an integer, ties to even, and leaves that in the lowest bits.
+pub(crate) const ROUND: f32 = 1.5 * (1 << 23) as f32;
+
 /// Adding this rounds to an integer, and leaves it in the lowest bits with the exponent's bias added.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32 + 127.0;
 

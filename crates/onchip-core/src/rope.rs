@@ -52,7 +52,14 @@ impl<'a> Angles<'a> {
                     }
                 } else {
                     let (xs, ys) = head.split_at_mut(pairs);
-                    for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(angles) {
+                    let whole = pairs - pairs % S::LANES;
+                    for at in s.steps(whole) {
+                        let (x, y) = (s.load(xs, at), s.load(ys, at));
+                        let (cos, sin) = (s.load(cosines, at), s.load(sines, at));
+                        s.store(xs, at, s.sub(s.mul(x, cos), s.mul(y, sin)));
+                        s.store(ys, at, s.add(s.mul(y, cos), s.mul(x, sin)));
+                    }
+                    for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(angles).skip(whole) {
                         (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
                     }
                 }

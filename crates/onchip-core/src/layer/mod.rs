@@ -1,13 +1,14 @@
 //! The rest of a transformer layer: matrix products, norms, softmax, RoPE and elementwise operations.
 //!
 //! The row-wise kernels number the rows of a `[tokens, heads, columns]` tensor token by token, and touch only
-//! those that they are given. They take no scratch memory, but up to 16 KiB of stack.
+//! those that they are given. They take no scratch memory, but up to 20 KiB of stack.
 #![allow(unsafe_code)]
 
 mod elementwise;
 mod norm;
 mod piece;
 mod product;
+mod quantize;
 mod rotate;
 mod softmax;
 
@@ -18,6 +19,7 @@ pub use self::norm::Norm;
 pub use self::product::{
     Blocking, CodeLayout, IntegerDots, Matrix, Method, PackedCodes, Product, RightFactor,
 };
+pub use self::quantize::{QuantizedRows, Quantizer};
 use crate::kernels::dispatch;
 use crate::{Family, Kernels, Rope, Tensor, TensorMut, simd};
 
@@ -34,10 +36,28 @@ impl Kernels {
     ) {
         let part = product::Part::new(product, blocking, rows, columns);
         match blocking.method {
-            Method::Packed { depth } => dispatch!(self, |s| part.packed(s, depth, scratch)),
+            Method::Packed { depth, rounded } => {
+                dispatch!(self, |s| part.packed(s, depth, rounded, scratch))
+            }
             Method::Streamed => dispatch!(self, |s| part.streamed(s, scratch)),
             Method::Integer(dots) => dots.run(&part, scratch),
         }
+    }
+
+    /// The largest size in `rows` of `[N, 1, K]` weights, or NaN if they hold one.
+    pub fn largest(self, weights: &Tensor<'_>, rows: Range<usize>) -> f32 {
+        dispatch!(self, |s| quantize::largest(s, weights, rows))
+    }
+
+    /// Quantises `rows` of finite `[N, 1, K]` weights.
+    pub fn quantize(
+        self,
+        quantizer: &Quantizer,
+        weights: &Tensor<'_>,
+        rows: Range<usize>,
+        out: QuantizedRows<'_>,
+    ) {
+        dispatch!(self, |s| quantizer.run(s, weights, rows, out));
     }
 
     /// Normalises `rows`.

@@ -7,31 +7,31 @@ use crate::{Tensor, TensorMut};
 
 /// Calls a generic function with each instruction set that this CPU has, and with plain arrays.
 macro_rules! on_every_simd {
-    ($test:ident) => {{
+    ($test:ident $(, $argument:expr)*) => {{
         use $crate::simd;
-        $test(simd::Portable::<4, 2>);
-        $test(simd::Portable::<16, 4>);
+        $test(simd::Portable::<4, 2> $(, $argument)*);
+        $test(simd::Portable::<16, 4> $(, $argument)*);
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c")
         {
             // SAFETY: the features have just been detected.
-            $test(unsafe { simd::Avx2::new() });
+            $test(unsafe { simd::Avx2::new() } $(, $argument)*);
             if is_x86_feature_detected!("avx512f")
                 && is_x86_feature_detected!("avx512vl")
                 && is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
             {
                 // SAFETY: as above.
-                $test(unsafe { simd::Avx512::new() });
+                $test(unsafe { simd::Avx512::new() } $(, $argument)*);
             } else {
                 println!("skipped: the AVX-512 leaves: this CPU has no AVX-512");
             }
         }
         #[cfg(target_arch = "aarch64")]
         // SAFETY: every AArch64 system with `std` has NEON.
-        $test(unsafe { simd::Neon::new() });
+        $test(unsafe { simd::Neon::new() } $(, $argument)*);
     }};
 }
 pub(crate) use on_every_simd;

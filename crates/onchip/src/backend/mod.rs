@@ -11,9 +11,11 @@ use std::time::Duration;
 use onchip_plan::Target;
 
 use crate::error::{Error, Result, error};
-use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::call::{Action, Backward, Forward, Merge, Operand};
 use crate::spec::serving::{Append, Transfer};
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, QuantizedMatrix, Report, layer};
+use crate::spec::{
+    AttentionSpec, Ceilings, DeviceInfo, QuantizedMatrix, Report, WeightFormat, layer,
+};
 use crate::tensor::{DType, Location};
 
 /// One device with one ordered queue.
@@ -61,6 +63,10 @@ pub(crate) trait Backend: Send + Sync {
     }
     fn quantized_linear(&self, _call: &layer::QuantizedLinear, _action: Action) -> Result<Report> {
         Err(lacks(self.location(), "quantised weights"))
+    }
+    /// Quantises floats `[1, 1, N, K]` that are in host memory. Only the CPU is asked.
+    fn quantize(&self, _weights: &Operand, _format: WeightFormat) -> Result<QuantizedMatrix> {
+        Err(lacks(self.location(), "quantising weights"))
     }
     /// The matrix's codes, scales and zero points, laid out for `quantized_linear`. The layout may depend on
     /// the location but not on the device's options: weights move freely between devices of one location.

@@ -62,22 +62,24 @@ fn tiles_are_honoured() {
 }
 
 #[test]
-fn a_row_gets_the_same_integer_product_in_any_batch() {
-    let (x, device) = (random(1, &[40, 100]), cpu());
+fn a_row_is_rounded_alike_in_any_batch() {
+    let x = random(1, &[70, 100]);
     let w = quantized(random(2, &[50, 100]).view(), WeightFormat::int8());
-    let run = |x| floats(Linear::new(x, &w).int8_activations(true).run(&device));
-    assert_eq!(run(x.view().narrow(0, 39..40).unwrap()), run(x.view())[39 * 50..]);
+    for device in families() {
+        let run = |x| floats(Linear::new(x, &w).int8_activations(true).run(&device));
+        assert_close(&run(x.view().narrow(0, 69..70).unwrap()), &run(x.view())[69 * 50..], 2e-5);
+    }
 }
 
 #[test]
 fn rounding_activations_hides_no_nan_and_makes_none() {
     let w = quantized(View::new(&[1.0_f32; 64], &[1, 64]).unwrap(), WeightFormat::int8());
-    for device in families() {
+    for (device, rows) in families().iter().flat_map(|device| [(device, 1), (device, 64)]) {
         let sum_with = |value| {
             let mut x = [0.0_f32; 64];
             x[41] = value;
-            let x = View::new(&x, &[64]).unwrap();
-            floats(Linear::new(x, &w).int8_activations(true).run(&device))[0]
+            let x = View::new(&x, &[64]).unwrap().as_strided(0, &[rows, 64], &[0, 1]).unwrap();
+            floats(Linear::new(x, &w).int8_activations(true).run(device))[0]
         };
         assert!(sum_with(f32::NAN).is_nan() && !sum_with(f32::INFINITY).is_finite());
         assert!(sum_with(0.0) == 0.0 && sum_with(1e-44).abs() < 1e-38);

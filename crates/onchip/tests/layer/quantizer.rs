@@ -5,7 +5,7 @@ use onchip_check::Random;
 
 use crate::common::{cpu, numbers};
 
-pub fn formats() -> impl Iterator<Item = WeightFormat> {
+fn formats() -> impl Iterator<Item = WeightFormat> {
     let widths = [WeightFormat::int8(), WeightFormat::int4()].into_iter();
     let groups = widths.flat_map(|format| [32, 64, 128].map(|group| format.group(group)));
     groups.flat_map(|format| [format, format.zero_point(true)])

@@ -9,7 +9,8 @@ use core::ops::Range;
 
 use half::f16;
 
-use crate::lookahead::Run;
+use super::AHEAD;
+use crate::lookahead::{Run, STREAMS};
 use crate::simd::codes::{Bits, WORDS};
 
 const PANEL: usize = CodeLayout::PANEL;
@@ -162,28 +163,38 @@ impl<'a> PackedCodes<'a> {
         (bytes.len() == layout.bytes() && is_aligned).then_some(Self { layout, multiplier, bytes })
     }
 
-    /// The blocks of the panel that starts with `output`. The codes must have `BITS` bits.
+    /// Gives `take` some blocks of the panels of `outputs`, each with its number and its panel's first output.
+    ///
+    /// A panel's blocks come in order. The panels are shared out into several streams, which advance together.
     #[inline(always)]
-    pub(super) fn blocks<const BITS: usize>(
+    pub(super) fn for_each_block<const BITS: usize>(
         &self,
-        output: usize,
+        outputs: Range<usize>,
         blocks: Range<usize>,
-    ) -> impl Iterator<Item = Block<BITS>> {
-        assert!(self.layout.bits == BITS && blocks.end <= self.layout.blocks());
+        mut take: impl FnMut(Block<BITS>, usize, usize),
+    ) {
         let layout = CodeLayout { bits: BITS, ..self.layout };
-        let panel =
-            self.bytes[output / PANEL * layout.panel_bytes()..][..layout.panel_bytes()].as_ptr();
-        blocks.map(
-            #[inline(always)]
-            move |block| {
+        assert!(
+            layout == self.layout && blocks.end <= layout.blocks() && outputs.end <= layout.outputs
+        );
+        let (panels, panel_bytes) =
+            (outputs.start / PANEL..outputs.end.div_ceil(PANEL), layout.panel_bytes());
+        let (apart, has_zero_points) = (panels.len().div_ceil(STREAMS), layout.zero_points);
+        for first in panels.start..panels.start + apart {
+            let start = self.bytes.as_ptr().wrapping_add(first * panel_bytes);
+            for block in blocks.clone() {
                 let (header, words) = layout.offsets(block);
-                Block {
-                    header: panel.wrapping_add(header),
-                    words: panel.wrapping_add(words),
-                    has_zero_points: layout.zero_points,
+                let (mut header, mut words) =
+                    (start.wrapping_add(header), start.wrapping_add(words));
+                let mut output = first * PANEL;
+                while output < outputs.end {
+                    take(Block { header, words, has_zero_points }, block, output);
+                    header = header.wrapping_add(apart * panel_bytes);
+                    words = words.wrapping_add(apart * panel_bytes);
+                    output += apart * PANEL;
                 }
-            },
-        )
+            }
+        }
     }
 
     /// Some blocks of the four panels from `output` on, for prefetching.
@@ -206,9 +217,6 @@ pub(super) struct Block<const BITS: usize> {
 }
 
 impl<const BITS: usize> Block<BITS> {
-    /// How far ahead of a block memory is asked for, if its panels are being read in order.
-    const AHEAD: usize = 4096;
-
     #[inline(always)]
     pub fn scales<S: Bits>(&self, s: S, lane: usize) -> S::Vector {
         assert!(lane + S::LANES <= PANEL);
@@ -239,7 +247,7 @@ impl<const BITS: usize> Block<BITS> {
     #[inline(always)]
     pub fn prefetch<S: Bits>(&self, s: S) {
         for line in 0..=BITS {
-            s.prefetch(self.words.wrapping_add(Self::AHEAD + line * LINE));
+            s.prefetch_near(self.words.wrapping_add(AHEAD + line * LINE));
         }
     }
 }

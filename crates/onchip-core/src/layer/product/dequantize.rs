@@ -63,9 +63,12 @@ impl PackedCodes<'_> {
         s.enter(
             #[inline(always)]
             || {
-                for output in outputs.clone().step_by(PANEL) {
-                    for (index, block) in self.blocks::<BITS>(output, blocks.clone()).enumerate() {
-                        let mut rows = to.below(index * BLOCK);
+                self.for_each_block::<BITS>(
+                    outputs.clone(),
+                    blocks.clone(),
+                    #[inline(always)]
+                    |block, number, output| {
+                        let mut rows = to.below((number - blocks.start) * BLOCK);
                         for lane in s.steps(PANEL) {
                             let scales = block.scales(s, lane);
                             let mut column = rows.column(s, output - outputs.start + lane, BLOCK);
@@ -79,52 +82,70 @@ impl PackedCodes<'_> {
                                 },
                             );
                         }
-                    }
-                }
+                    },
+                );
             },
         );
     }
 
-    /// Adds to `sums` the products of a row of whole blocks with the panel that starts with `output`.
-    pub(super) fn add_dots<S: Bits>(&self, s: S, x: &[f32], output: usize, sums: &mut [f32]) {
+    /// Adds to `sums` the products of the rows of `x`, which are whole blocks, with the weights of `outputs`.
+    pub(super) fn add_dots<S: Bits>(
+        &self,
+        s: S,
+        x: (&Tile<'_>, usize),
+        outputs: Range<usize>,
+        sums: &mut Tile<'_>,
+    ) {
         match self.layout.bits {
-            4 => self.add_dots_as::<S, 4>(s, x, output, sums),
-            _ => self.add_dots_as::<S, 8>(s, x, output, sums),
+            4 => self.add_dots_as::<S, 4>(s, x, outputs, sums),
+            _ => self.add_dots_as::<S, 8>(s, x, outputs, sums),
         }
     }
 
     fn add_dots_as<S: Bits, const BITS: usize>(
         &self,
         s: S,
-        x: &[f32],
-        output: usize,
-        sums: &mut [f32],
+        (x, rows): (&Tile<'_>, usize),
+        outputs: Range<usize>,
+        sums: &mut Tile<'_>,
     ) {
-        let (x, sums) = (x.as_chunks::<BLOCK>().0, &mut sums[..PANEL]);
+        let (x, x_pitch, mut sums) = (&*x.data, x.pitch, sums.below(0));
         s.enter(
             #[inline(always)]
-            || {
-                for (block, x) in self.blocks::<BITS>(output, 0..self.layout.blocks()).zip(x) {
-                    block.prefetch(s);
-                    for lane in s.steps(PANEL) {
-                        let mut parts = [s.zero(); 4];
-                        differences(
-                            s,
-                            &block,
-                            lane,
-                            #[inline(always)]
-                            |input, byte, difference| {
-                                parts[byte] = s.mul_add(difference, s.splat(x[input]), parts[byte]);
-                            },
-                        );
-                        let dot = s.add(s.add(parts[0], parts[1]), s.add(parts[2], parts[3]));
-                        s.store(
-                            sums,
-                            lane,
-                            s.mul_add(dot, block.scales(s, lane), s.load(sums, lane)),
-                        );
-                    }
-                }
+            move || {
+                let first = outputs.start;
+                self.for_each_block::<BITS>(
+                    outputs,
+                    0..self.layout.blocks(),
+                    #[inline(always)]
+                    |block, number, output| {
+                        block.prefetch(s);
+                        for row in 0..rows {
+                            let x = &x[row * x_pitch + number * BLOCK..][..BLOCK];
+                            let sums = &mut sums.row_mut(row)[output - first..][..PANEL];
+                            for lane in s.steps(PANEL) {
+                                let mut parts = [s.zero(); 4];
+                                differences(
+                                    s,
+                                    &block,
+                                    lane,
+                                    #[inline(always)]
+                                    |input, byte, difference| {
+                                        parts[byte] =
+                                            s.mul_add(difference, s.splat(x[input]), parts[byte]);
+                                    },
+                                );
+                                let dot =
+                                    s.add(s.add(parts[0], parts[1]), s.add(parts[2], parts[3]));
+                                s.store(
+                                    sums,
+                                    lane,
+                                    s.mul_add(dot, block.scales(s, lane), s.load(sums, lane)),
+                                );
+                            }
+                        }
+                    },
+                );
             },
         );
     }

@@ -5,6 +5,7 @@
 
 use core::ops::Range;
 
+use super::activations::Activations;
 use super::codes::{Block, CodeLayout, PackedCodes};
 use super::{Blocking, Part, RightFactor};
 use crate::layer::piece::cut;
@@ -14,8 +15,8 @@ use crate::tile::{Arena, Tile};
 
 const BLOCK: usize = CodeLayout::BLOCK;
 const PANEL: usize = CodeLayout::PANEL;
-/// The columns that are summed before they are written.
-const SPAN: usize = 128;
+/// The sums that wait in L1 before they are written.
+const SUMS: usize = 4096;
 /// The activations that are widened at a time.
 const STAGED: usize = 256;
 
@@ -81,6 +82,16 @@ impl IntegerDots {
         }
     }
 
+    /// Whether many rows are multiplied by codes of so many bits sooner as floats. Without VNNI, 64 products
+    /// of 8 bits take four AVX-512 instructions either way, and as floats they need no scaling.
+    pub fn trails_floats(self, bits: usize) -> bool {
+        match (self.0, bits) {
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx512Bw, 8) => true,
+            _ => false,
+        }
+    }
+
     pub(in crate::layer) fn run(self, part: &Part<'_, '_>, scratch: &mut [f32]) {
         // SAFETY: whoever made `self` vouched for the CPU.
         unsafe {
@@ -103,54 +114,6 @@ impl IntegerDots {
     }
 }
 
-/// A block of one row of the left factor.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Activations {
-    codes: [u32; WORDS],
-    scale: f32,
-    /// Minus the sum of the codes: what each unit of a zero point adds to the product.
-    minus_sum: f32,
-}
-
-// SAFETY: it is ten words with no padding, and any bits are a value.
-unsafe impl bytemuck::Zeroable for Activations {}
-// SAFETY: as above.
-unsafe impl bytemuck::Pod for Activations {}
-
-impl Activations {
-    /// NaN or an infinity leaves a scale that is not finite, and so products that are not.
-    #[inline(always)]
-    fn new(x: &[f32; BLOCK]) -> Self {
-        const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-        let largest = x.iter().map(|x| x.abs().to_bits() as i32).fold(0, i32::max);
-        let largest = f32::from_bits(largest as u32);
-        // The inverse of a smaller number would overflow.
-        let largest = if largest < 1e-36 { 1e-36 } else { largest };
-        let (inverse, mut codes, mut sum) = (127.0 / largest, [0_u8; BLOCK], 0_i32);
-        for (code, x) in codes.iter_mut().zip(x) {
-            let rounded = (x * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-            (*code, sum) = (rounded as u8, sum.wrapping_sub(rounded));
-        }
-        let codes = bytemuck::cast::<_, [u32; WORDS]>(codes).map(u32::from_le);
-        Self { codes, scale: largest * (1.0 / 127.0), minus_sum: sum as f32 }
-    }
-
-    /// Adds the product with a block of weights to `sum`, given that of the codes alone.
-    #[inline(always)]
-    fn add_product<S: Simd>(
-        &self,
-        s: S,
-        dot: S::Vector,
-        (scales, zeros): (S::Vector, S::Vector),
-        sum: S::Vector,
-    ) -> S::Vector {
-        // Both terms are integers below 2^24, so this is exact.
-        let dot = s.mul_add(zeros, s.splat(self.minus_sum), dot);
-        s.mul_add(dot, s.mul(scales, s.splat(self.scale)), sum)
-    }
-}
-
 pub(super) struct Memory<'a> {
     /// `[blocks, rows]`.
     x: &'a mut [Activations],
@@ -168,9 +131,14 @@ impl<'a> Memory<'a> {
         Self {
             x: bytemuck::cast_slice_mut(x),
             staging: arena.floats(STAGED),
-            sums: arena.tile(blocking.rows, SPAN),
+            sums: arena.tile(blocking.rows, span(blocking)),
         }
     }
+}
+
+/// The columns that are summed before they are written: whole panels.
+fn span(blocking: &Blocking) -> usize {
+    (SUMS / blocking.rows).min(blocking.columns).next_multiple_of(4 * PANEL)
 }
 
 impl Part<'_, '_> {
@@ -182,7 +150,7 @@ impl Part<'_, '_> {
             Memory::new(self.blocking, self.depth, &mut Arena::new(scratch));
         let rows = self.rows.len();
         self.quantize(d.simd(), x, staging);
-        for span in cut(self.columns.clone(), SPAN) {
+        for span in cut(self.columns.clone(), span(self.blocking)) {
             sums.fill(0..rows, 0.0);
             match codes.layout.bits {
                 4 => add_products::<D, 4>(d, (x, rows), codes, span.clone(), &mut sums),
@@ -224,55 +192,73 @@ fn add_products<D: Dots, const BITS: usize>(
     outputs: Range<usize>,
     sums: &mut Tile<'_>,
 ) {
-    let s = d.simd();
+    let (s, x) = (d.simd(), &x[..rows * codes.layout.blocks()]);
+    let (first, pitch) = (outputs.start, sums.pitch);
+    assert!(first.is_multiple_of(PANEL) && outputs.len().next_multiple_of(PANEL) <= pitch);
+    let sums = sums.data[..rows * pitch].as_mut_ptr();
     d.compile(
         #[inline(always)]
-        || {
-            for output in outputs.clone().step_by(PANEL) {
-                let mut x = x;
-                for block in codes.blocks::<BITS>(output, 0..codes.layout.blocks()) {
-                    let these;
-                    (these, x) = x.split_at(rows);
+        move || {
+            codes.for_each_block::<BITS>(
+                outputs,
+                0..codes.layout.blocks(),
+                #[inline(always)]
+                |block, number, output| {
                     block.prefetch(s);
                     for lane in s.steps(PANEL) {
-                        add_block(d, (&block, lane), these, (sums, output - outputs.start + lane));
+                        // SAFETY: `x` has these rows for each block, and `sums` has them for each panel.
+                        unsafe {
+                            let x = x.get_unchecked(number * rows..(number + 1) * rows);
+                            add_block(
+                                d,
+                                (&block, lane),
+                                x,
+                                (sums.wrapping_add(output - first + lane), pitch),
+                            );
+                        }
                     }
-                }
-            }
+                },
+            );
         },
     );
 }
 
-/// Adds the products of one vector of a block's outputs to a column of `sums`.
+/// Adds the products of one vector of a block's outputs to a vector of sums for each row.
+///
+/// # Safety
+/// Those vectors, `pitch` floats apart, must be writable.
 #[inline(always)]
-fn add_block<D: Dots, const BITS: usize>(
+unsafe fn add_block<D: Dots, const BITS: usize>(
     d: D,
     (block, lane): (&Block<BITS>, usize),
     x: &[Activations],
-    (sums, column): (&mut Tile<'_>, usize),
+    (mut sums, pitch): (*mut f32, usize),
 ) {
     let s = d.simd();
-    let (scales, zeros) = (block.scales(s, lane), block.zeros(s, lane));
-    let mut sums = sums.column(s, column, x.len());
-    if BITS == 4 {
-        let mut nibbles = [block.line(s, 0, lane); WORDS];
-        for (index, nibbles) in nibbles.iter_mut().enumerate() {
-            let line = block.line(s, index / 2, lane);
-            *nibbles = s.and(s.shift_right(line, 4 * (index as u32 % 2)), 0x0f0f_0f0f);
-        }
-        for (row, x) in x.iter().enumerate() {
-            let dot = d.dot_nibbles(&nibbles, &x.codes);
-            sums.set(row, x.add_product(s, dot, (scales, zeros), sums.get(row)));
-        }
-    } else {
-        let mut bytes = [d.bytes(block.line(s, 0, lane)); WORDS];
-        for (index, bytes) in bytes.iter_mut().enumerate() {
-            *bytes = d.bytes(block.line(s, index, lane));
-        }
-        let zeros = s.sub(zeros, s.splat(D::TAKEN_OFF));
-        for (row, x) in x.iter().enumerate() {
-            let dot = d.dot_bytes(&bytes, &x.codes);
-            sums.set(row, x.add_product(s, dot, (scales, zeros), sums.get(row)));
-        }
+    let (scales, mut zeros) = (block.scales(s, lane), block.zeros(s, lane));
+    // Only one of these is used.
+    let mut nibbles = [block.line(s, 0, lane); WORDS];
+    let mut bytes = [d.bytes(nibbles[0]); WORDS];
+    for word in 0..WORDS {
+        let line = block.line(s, word * BITS / WORDS, lane);
+        nibbles[word] = s.and(s.shift_right(line, 4 * (word as u32 % 2)), 0x0f0f_0f0f);
+        bytes[word] = d.bytes(line);
+    }
+    if BITS == 8 {
+        zeros = s.sub(zeros, s.splat(D::TAKEN_OFF));
+    }
+    for x in x {
+        let dot = if BITS == 4 {
+            d.dot_nibbles(&nibbles, &x.codes)
+        } else {
+            d.dot_bytes(&bytes, &x.codes)
+        };
+        // Both terms are integers below 2^24, so this is exact.
+        let dot = s.mul_add(zeros, s.splat(x.minus_sum), dot);
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            s.write_f32(sums, s.mul_add(dot, s.mul(scales, s.splat(x.scale)), s.read_f32(sums)))
+        };
+        sums = sums.wrapping_add(pitch);
     }
 }

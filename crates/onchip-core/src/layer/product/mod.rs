@@ -1,11 +1,14 @@
 //! Matrix products, a block of the output at a time. No sum depends on where the blocks are cut.
 
+mod activations;
 mod codes;
 mod dequantize;
 mod integer;
 mod matrix;
 mod packed;
 mod streamed;
+#[cfg(test)]
+mod tests;
 
 use core::ops::Range;
 
@@ -16,6 +19,9 @@ use super::piece::{self, PIECE, Piece, cut};
 use crate::simd::Simd;
 use crate::tile::{Arena, Tile};
 use crate::{Tensor, TensorMut};
+
+/// How many bytes ahead a right factor that is read where it lies is asked for.
+const AHEAD: usize = 2048;
 
 /// `out = left * right + bias`.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +54,8 @@ pub enum Method {
     Packed {
         /// How far along K a tile reaches. Over codes, a multiple of a block unless it covers all of K.
         depth: usize,
+        /// Whether the left factor is first rounded as for [`Integer`](Self::Integer).
+        rounded: bool,
     },
     /// The right factor is read where it lies, once for each row. It must be [dense](Matrix::is_dense).
     Streamed,
@@ -71,7 +79,7 @@ impl Blocking {
     pub fn scratch(&self, depth: usize) -> usize {
         let mut arena = Arena::measuring();
         match self.method {
-            Method::Packed { depth } => _ = packed::Memory::new(self, depth, &mut arena),
+            Method::Packed { depth, .. } => _ = packed::Memory::new(self, depth, &mut arena),
             Method::Streamed => _ = streamed::Memory::new(self, depth, &mut arena),
             Method::Integer(_) => _ = integer::Memory::new(self, depth, &mut arena),
         }

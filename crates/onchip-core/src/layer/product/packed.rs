@@ -5,7 +5,7 @@
 
 use core::ops::Range;
 
-use super::{Blocking, CodeLayout, Part, RightFactor};
+use super::{Blocking, CodeLayout, Part, RightFactor, activations};
 use crate::layer::piece::cut;
 use crate::lookahead::{Lookahead, Run};
 use crate::product::{self, Extent, Then};
@@ -27,9 +27,10 @@ pub(super) struct Memory<'a> {
 impl<'a> Memory<'a> {
     pub fn new(blocking: &Blocking, depth: usize, arena: &mut Arena<'a>) -> Self {
         let Blocking { rows, columns, .. } = *blocking;
+        let whole_blocks = depth.next_multiple_of(CodeLayout::BLOCK);
         Self {
-            left: arena.tile(rows.next_multiple_of(MAX_LANES), depth),
-            right: arena.tile(depth.next_multiple_of(CodeLayout::BLOCK), STRIP),
+            left: arena.tile(rows.next_multiple_of(MAX_LANES), whole_blocks),
+            right: arena.tile(whole_blocks, STRIP),
             staging: arena.tile(MAX_LANES, depth.max(rows)),
             sums: Tile { data: arena.floats(rows * columns.next_multiple_of(STRIP)), pitch: STRIP },
         }
@@ -37,7 +38,13 @@ impl<'a> Memory<'a> {
 }
 
 impl Part<'_, '_> {
-    pub(in crate::layer) fn packed<S: Bits>(&self, s: S, step: usize, scratch: &mut [f32]) {
+    pub(in crate::layer) fn packed<S: Bits>(
+        &self,
+        s: S,
+        step: usize,
+        rounded: bool,
+        scratch: &mut [f32],
+    ) {
         let Memory { mut left, mut right, mut staging, mut sums } =
             Memory::new(self.blocking, step, &mut Arena::new(scratch));
         let rows = self.rows.len();
@@ -45,6 +52,9 @@ impl Part<'_, '_> {
         for start in (0..self.depth.max(1)).step_by(step) {
             let inputs = start..self.depth.min(start + step);
             self.product.left.copy(s, (self.rows.clone(), inputs.clone()), &mut left, &mut staging);
+            if rounded {
+                activations::round(s, &mut left, rows, inputs.len());
+            }
             for (index, strip) in cut(self.columns.clone(), STRIP).enumerate() {
                 match &self.product.right {
                     RightFactor::Floats(floats) => {

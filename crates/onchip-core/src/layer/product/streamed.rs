@@ -5,10 +5,10 @@ use core::ops::Range;
 
 use half::{bf16, f16};
 
-use super::{Blocking, CodeLayout, Matrix, Part, RightFactor};
+use super::{AHEAD, Blocking, CodeLayout, Matrix, Part, RightFactor};
 use crate::layer::piece::{self, cut};
+use crate::simd::MAX_LANES;
 use crate::simd::codes::Bits;
-use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::{Element, Format, Tensor, read_vector};
 use crate::tile::{Arena, Tile};
 
@@ -45,34 +45,23 @@ impl Part<'_, '_> {
             sums.fill(0..rows, 0.0);
             match &self.product.right {
                 RightFactor::Floats(right) => {
-                    let add = match right.lines.format() {
-                        Format::F32 => add_products::<S, f32>,
-                        Format::F16 => add_products::<S, f16>,
-                        Format::BF16 => add_products::<S, bf16>,
+                    let multiply = match right.lines.format() {
+                        Format::F32 => multiply::<S, f32>,
+                        Format::F16 => multiply::<S, f16>,
+                        Format::BF16 => multiply::<S, bf16>,
                         other => panic!("{other:?} is no format for a factor"),
                     };
-                    add(s, (&x, rows), right, span.clone(), &mut sums);
+                    multiply(s, (&x, rows), right, span.clone(), &mut sums);
                 }
-                RightFactor::Codes(codes) => {
-                    for output in span.clone().step_by(CodeLayout::PANEL) {
-                        for row in 0..rows {
-                            codes.add_dots(
-                                s,
-                                x.row(row),
-                                output,
-                                &mut sums.row_mut(row)[output - span.start..],
-                            );
-                        }
-                    }
-                }
+                RightFactor::Codes(codes) => codes.add_dots(s, (&x, rows), span.clone(), &mut sums),
             }
             self.finish(s, &mut sums, span);
         }
     }
 }
 
-/// Adds the products of the rows of `x` with some columns of `right`, whose elements are `E`.
-fn add_products<S: Simd, E: Element>(
+/// Fills zeroed `sums` with the products of the rows of `x` and some columns of `right`, whose elements are `E`.
+fn multiply<S: Bits, E: Element>(
     s: S,
     (x, rows): (&Tile<'_>, usize),
     right: &Matrix<'_>,
@@ -84,8 +73,13 @@ fn add_products<S: Simd, E: Element>(
         #[inline(always)]
         || match right.is_transposed {
             true => {
-                for group in cut(columns.clone(), LINES) {
-                    let lines = Lines::<E>::new(s, &right.lines, group.clone(), 0..depth);
+                // Memory is fastest in streams that are far apart. Each runs on into its next line.
+                let apart = columns.len().div_ceil(LINES);
+                for first in 0..apart {
+                    let picked =
+                        [0, 1, 2, 3].map(|stream| (first + stream * apart).min(columns.len() - 1));
+                    let lines = picked.map(|line| columns.start + line);
+                    let lines = Lines::<E>::new(s, &right.lines, lines, 0..depth, AHEAD as isize);
                     for row in 0..rows {
                         let (x, mut dots) = (x.row(row), [s.zero(); LINES]);
                         lines.for_each(
@@ -98,14 +92,18 @@ fn add_products<S: Simd, E: Element>(
                                 }
                             },
                         );
-                        sums.row_mut(row)[group.start - columns.start..][..LINES]
-                            .copy_from_slice(&s.sum_lanes(dots));
+                        let sums = sums.row_mut(row);
+                        for (column, dot) in picked.into_iter().zip(s.sum_lanes(dots)) {
+                            sums[column] = dot;
+                        }
                     }
                 }
             }
             false => {
                 for group in cut(0..depth, LINES) {
-                    let lines = Lines::<E>::new(s, &right.lines, group.clone(), columns.clone());
+                    let lines = [0, 1, 2, 3].map(|line| (group.start + line).min(depth - 1));
+                    let ahead = right.lines.token_step().wrapping_mul(LINES as isize);
+                    let lines = Lines::<E>::new(s, &right.lines, lines, columns.clone(), ahead);
                     for row in 0..rows {
                         let (x, sums) = (&x.row(row)[group.start..][..LINES], sums.row_mut(row));
                         let x = [s.splat(x[0]), s.splat(x[1]), s.splat(x[2]), s.splat(x[3])];
@@ -130,22 +128,28 @@ fn add_products<S: Simd, E: Element>(
     );
 }
 
-/// The same part of several lines of a tensor. If there are too few, the last is repeated.
+/// The same part of several lines of a tensor. Some may be repeats.
 struct Lines<E> {
     firsts: [*const E; LINES],
     /// The elements in whole vectors.
     whole: usize,
     /// What follows them, padded with zeros.
     tails: Option<[[f32; MAX_LANES]; LINES]>,
-    /// The bytes to the same place in the lines that are read next.
+    /// The bytes from what is read to what is prefetched.
     ahead: isize,
 }
 
 impl<E: Element> Lines<E> {
     #[inline(always)]
-    fn new<S: Simd>(s: S, tensor: &Tensor<'_>, lines: Range<usize>, part: Range<usize>) -> Self {
+    fn new<S: Bits>(
+        s: S,
+        tensor: &Tensor<'_>,
+        lines: [usize; LINES],
+        part: Range<usize>,
+        ahead: isize,
+    ) -> Self {
         assert!(tensor.format() == E::FORMAT && tensor.has_dense_rows());
-        let line = |index: usize| ((lines.start + index).min(lines.end - 1), 0);
+        let line = |index: usize| (lines[index], 0);
         let rest = part.len() % S::LANES;
         let tails = (rest > 0).then(|| {
             let mut tails = [[0.0; MAX_LANES]; LINES];
@@ -160,17 +164,17 @@ impl<E: Element> Lines<E> {
             }),
             whole: part.len() - rest,
             tails,
-            ahead: tensor.token_step().wrapping_mul(LINES as isize),
+            ahead,
         }
     }
 
     /// Gives `take` a vector of each line at a time, with where it starts.
     #[inline(always)]
-    fn for_each<S: Simd>(&self, s: S, mut take: impl FnMut(usize, [S::Vector; LINES])) {
+    fn for_each<S: Bits>(&self, s: S, mut take: impl FnMut(usize, [S::Vector; LINES])) {
         let mut vectors = [s.zero(); LINES];
         for at in s.steps(self.whole) {
             for (vector, first) in vectors.iter_mut().zip(self.firsts) {
-                s.prefetch(first.wrapping_add(at).wrapping_byte_offset(self.ahead).cast());
+                s.prefetch_near(first.wrapping_add(at).wrapping_byte_offset(self.ahead).cast());
                 // SAFETY: `address` has checked these elements, which have no gaps.
                 *vector = unsafe { read_vector(s, first.add(at)) };
             }

@@ -26,10 +26,12 @@ use self::detect::Machine;
 use self::tiles::Tiles;
 use super::{Backend, Memory};
 use crate::error::{Result, ensure, error};
-use crate::spec::call::{Action, Backward, Forward, Merge};
+use crate::spec::call::{Action, Backward, Forward, Merge, Operand};
 use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
 use crate::spec::serving::{Append, Transfer};
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report};
+use crate::spec::{
+    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report, WeightFormat,
+};
 use crate::tensor::{DType, Location};
 
 /// More threads than cores are used if asked for, but only up to this many.
@@ -151,6 +153,10 @@ impl Backend for Cpu {
 
     fn quantized_linear(&self, call: &QuantizedLinear, action: Action) -> Result<Report> {
         layer::product::quantized(self.engine, call, action)
+    }
+
+    fn quantize(&self, weights: &Operand, format: WeightFormat) -> Result<QuantizedMatrix> {
+        layer::quantize::run(self.engine, weights, format)
     }
 
     fn pack_weights(&self, matrix: &QuantizedMatrix) -> Result<Vec<u8>> {

@@ -6,6 +6,7 @@ mod linear;
 mod matmul;
 mod norm;
 mod product;
+mod quantize;
 mod rotate;
 mod softmax;
 

@@ -3,7 +3,6 @@
 mod format;
 mod ggml;
 mod matrix;
-mod quantize;
 
 pub use format::WeightFormat;
 pub use matrix::QuantizedMatrix;

@@ -12,6 +12,8 @@ use crate::spec::Tiles;
 const SMALL_L2: usize = 256 << 10;
 /// Tasks are this many columns wide, or a multiple: the widest register tile.
 const STRIP: usize = 64;
+/// From this many rows on, turning codes into floats is a small part of a product.
+const MANY_ROWS: usize = 64;
 /// Multiply-adds that are worth handing to a thread: some 5 microseconds.
 const WORK_PER_THREAD: usize = 300_000;
 /// Reading an element of the right factor from memory takes at least as long as this many multiply-adds.
@@ -28,8 +30,10 @@ pub(super) enum Right {
     Dense,
     Strided,
     Codes,
-    /// Codes, to be multiplied as integers.
-    Integers,
+    /// Codes of so many bits, to be multiplied by activations that are rounded to 8 bits.
+    Integers {
+        bits: usize,
+    },
 }
 
 /// A product that is not empty, though its depth may be 0.
@@ -52,6 +56,12 @@ impl Problem {
         let threads = (work / WORK_PER_THREAD).clamp(1, engine.threads);
         let spare = (work / threads / WORK_PER_SPARE_TASK).clamp(1, SPARE_TASKS);
         let largest = self.largest(engine, tiles.depth);
+        // Narrow tasks would read a factor that is stored by rows in short runs.
+        let spare = if largest.method == Method::Streamed {
+            spare.min(self.columns.div_ceil(threads * 2048))
+        } else {
+            spare
+        };
         let wanted = if threads == 1 { 1 } else { (threads * spare).div_ceil(self.batch) };
         let [rows, columns] = self.share(&largest, wanted, threads);
         let blocking = Blocking {
@@ -73,9 +83,9 @@ impl Problem {
             "a CPU has no stages or warps; leave them out of the tiles, or use a GPU"
         );
         ensure!(
-            tiles.depth.is_none() || self.right != Right::Integers,
+            tiles.depth.is_none() || !matches!(self.right, Right::Integers { .. }),
             Unsupported,
-            "with int8_activations a CPU takes all of K in one step; leave depth out of the tiles"
+            "with int8_activations a CPU chooses its own steps along K; leave depth out of the tiles"
         );
         let is_whole = |size: Option<usize>, unit| size.is_none_or(|size| size % unit == 0);
         let (panel, block) = (CodeLayout::PANEL, CodeLayout::BLOCK);
@@ -93,21 +103,27 @@ impl Problem {
         // Some systems report an L2 that a whole cluster of cores shares.
         let l2 = engine.machine.caches[1].unwrap_or(SMALL_L2).min(2 << 20);
         let few_rows = if self.right == Right::Dense { 6 } else { 2 };
+        let dots = detect::integer_dots(engine.kernels);
         match self.right {
-            Right::Integers => Blocking {
-                method: Method::Integer(detect::integer_dots(engine.kernels)),
-                rows: (l2 / 2 / self.depth.max(1)).clamp(1, 32),
-                columns: self.columns,
-            },
+            Right::Integers { bits } if self.rows < MANY_ROWS || !dots.trails_floats(bits) => {
+                Blocking {
+                    method: Method::Integer(dots),
+                    rows: (l2 / 2 / self.depth.max(1)).clamp(1, 32),
+                    columns: self.columns,
+                }
+            }
             Right::Dense | Right::Codes if self.rows <= few_rows && depth.is_none() => {
                 Blocking { method: Method::Streamed, rows: self.rows, columns: self.columns }
             }
             _ => {
-                let depth = depth.unwrap_or_else(|| even(self.depth, 256, CodeLayout::BLOCK));
+                let depth = depth.unwrap_or_else(|| even(self.depth, 384, CodeLayout::BLOCK));
                 let depth = depth.min(self.depth).max(1);
                 Blocking {
-                    method: Method::Packed { depth },
-                    rows: (l2 / 4096).clamp(96, 384),
+                    method: Method::Packed {
+                        depth,
+                        rounded: matches!(self.right, Right::Integers { .. }),
+                    },
+                    rows: (l2 / 2048).clamp(96, 512),
                     columns: 1024,
                 }
             }

@@ -3,5 +3,6 @@
 mod blocking;
 mod names;
 pub(super) mod product;
+pub(super) mod quantize;
 pub(super) mod rows;
 pub(super) mod weights;

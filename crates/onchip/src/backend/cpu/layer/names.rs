@@ -28,7 +28,10 @@ pub(super) fn report(family: Family, dtype: DType, kernel: Kernel, scratch_bytes
 
 fn describe((family, dtype, kernel): (Family, DType, Kernel)) -> Arc<KernelInfo> {
     let product = |right: String, Blocking { method, rows, columns }| match method {
-        Method::Packed { depth } => format!("packed {dtype} by {right} {rows}x{columns}x{depth}"),
+        Method::Packed { depth, rounded } => {
+            let rounded = if rounded { "rounded " } else { "" };
+            format!("packed {rounded}{dtype} by {right} {rows}x{columns}x{depth}")
+        }
         Method::Integer(dots) => format!("{} {dtype} by {right} {rows}x{columns}", dots.name()),
         _ => format!("streamed {dtype} by {right} {rows}x{columns}"),
     };

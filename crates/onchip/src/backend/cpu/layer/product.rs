@@ -47,7 +47,11 @@ pub(in crate::backend::cpu) fn quantized(
     action: Action,
 ) -> Result<Report> {
     let QuantizedLinear { x, weights, bias, out, int8_activations, tiles, scratch } = call;
-    let right = if *int8_activations { Right::Integers } else { Right::Codes };
+    let right = if *int8_activations {
+        Right::Integers { bits: weights.format.bits() }
+    } else {
+        Right::Codes
+    };
     let call = Call { left: x, right: Factor::Codes(weights), bias: bias.as_ref(), out };
     call.run(engine, right, (*tiles, *scratch), action)
 }
