@@ -1,7 +1,6 @@
 //! `onchip cache`: the compiled kernels on disk.
 
-use onchip::DType;
-use onchip::cuda::{self, cache};
+use onchip::{AttentionSpec, DType, Device, DeviceId, cuda, kernel_cache as cache};
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -26,7 +25,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct WarmArgs {
-    /// The chip: a name such as sm_90, or cuda:N for one in hand
+    /// The chip: a name such as sm_90, or cuda:N or wgpu:N for one in hand
     #[arg(long, alias = "device", default_value = "cuda")]
     target: String,
     /// The head sizes
@@ -87,28 +86,34 @@ fn clear(printer: Printer) -> Result<()> {
 
 fn warm(args: &WarmArgs, printer: Printer) -> Result<()> {
     let (target, options) = (target::resolve(&args.target)?, args.variant.options());
-    let mut explanations = Vec::new();
+    let mut specs = Vec::new();
     for (&dtype, &head_dim) in
         args.dtype.iter().flat_map(|dtype| args.head_dim.iter().map(move |size| (dtype, size)))
     {
         let spec = args.variant.spec(dtype, head_dim);
-        explanations.push(cuda::explain(&spec, &target, &options)?);
+        specs.push(spec);
         // A backward pass never comes without its forward one.
         if spec != spec.backward(false) {
-            explanations.push(cuda::explain(
-                &spec.backward(false).deterministic(false),
-                &target,
-                &options,
-            )?);
+            specs.push(spec.backward(false).deterministic(false));
         }
     }
     let before = cache::entries()?.len();
-    explanations
-        .par_iter()
-        .try_for_each(|explanation| explanation.fill_cache().map(|()| note(explanation.name())))?;
+    let names: Vec<String> = if let Ok(id @ DeviceId::Wgpu(_)) = args.target.parse() {
+        // Only an adapter's own driver can compile for it.
+        let device = Device::open(id, &options)?;
+        let warm = |spec| device.warm(spec).map(|report| report.kernel().to_owned());
+        let warmed = specs.par_iter().map(|spec| warm(spec).inspect(|name| note(name)));
+        warmed.collect::<onchip::Result<_>>()?
+    } else {
+        let explain = |spec: &AttentionSpec| cuda::explain(spec, &target, &options);
+        let explanations = specs.iter().map(explain).collect::<onchip::Result<Vec<_>>>()?;
+        explanations.par_iter().try_for_each(|explanation| {
+            explanation.fill_cache().map(|()| note(explanation.name()))
+        })?;
+        explanations.iter().map(|explanation| explanation.name().into()).collect()
+    };
     let entries = cache::entries()?;
     let added = entries.len().saturating_sub(before);
-    let names: Vec<_> = explanations.iter().map(cuda::Explanation::name).collect();
     let json = json!({ "directory": directory(), "target": target.name(), "kernels": names, "added": added });
     printer.result(format_args!("added {}; now {}", count(added), summary(&entries).0), &json)
 }

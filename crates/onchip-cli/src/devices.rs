@@ -32,10 +32,8 @@ pub fn run(printer: Printer) -> Result<Verdict> {
 fn describe(device: &Device) -> (String, Value) {
     let info = device.info();
     let units = if device.id() == DeviceId::Cpu { "threads" } else { "multiprocessors" };
-    let mut rows = vec![
-        ("architecture".to_string(), info.architecture.clone()),
-        (units.into(), info.units.to_string()),
-    ];
+    let mut rows = vec![("architecture".to_string(), info.architecture.clone())];
+    rows.extend((info.units > 0).then(|| (units.into(), info.units.to_string())));
     let memories =
         info.memory_bytes.map(|bytes| ("memory", bytes)).into_iter().chain(info.caches.clone());
     rows.extend(memories.map(|(name, bytes)| (name.into(), size::format(bytes))));

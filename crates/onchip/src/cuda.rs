@@ -25,7 +25,7 @@ use crate::spec::{AttentionSpec, DeviceOptions, KernelInfo, Report};
 
 /// Compiled kernels on disk. A missing or damaged one is compiled again.
 pub mod cache {
-    pub use crate::backend::cuda::compiler::cache::{Entry, clear, directory, entries};
+    pub use crate::backend::disk::{Entry, clear, directory, entries};
 }
 
 /// The kernels that a spec gets on a chip, and why.

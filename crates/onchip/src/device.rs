@@ -7,29 +7,36 @@ use std::time::Duration;
 
 use onchip_plan::Target;
 
-use crate::backend::{Backend, cpu, cuda};
+use crate::backend::{Backend, cpu, cuda, wgpu};
 use crate::error::{Error, Result, ensure, error};
 use crate::spec::serving::Transfer;
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
 use crate::tensor::{DType, Location, View, ViewMut};
 
-/// Which device to open. Reads and prints as `auto`, `cpu` and `cuda:N`.
+/// Which device to open. Reads and prints as `auto`, `cpu`, `cuda:N` and `wgpu:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceId {
-    /// The first CUDA device if it can run kernels, otherwise the CPU.
+    /// The first CUDA device if it can run kernels, then the best wgpu adapter that is not software, then the CPU.
     #[default]
     Auto,
     /// The CPU.
     Cpu,
     /// The CUDA device with this number.
     Cuda(usize),
+    /// The Metal, Vulkan or DirectX 12 adapter with this number. Real GPUs come first.
+    Wgpu(usize),
 }
 
 impl DeviceId {
     /// The CPU and every GPU that a driver reports. [`Device::open`] tells why one cannot be used.
     pub fn detect() -> Vec<Self> {
-        std::iter::once(Self::Cpu).chain((0..cuda::device_count()).map(Self::Cuda)).collect()
+        let cuda = (0..cuda::device_count()).map(Self::Cuda);
+        [Self::Cpu]
+            .into_iter()
+            .chain(cuda)
+            .chain((0..wgpu::device_count()).map(Self::Wgpu))
+            .collect()
     }
 }
 
@@ -38,6 +45,7 @@ impl From<Location> for DeviceId {
         match location {
             Location::Host => Self::Cpu,
             Location::Cuda(ordinal) => Self::Cuda(ordinal),
+            Location::Wgpu(ordinal) => Self::Wgpu(ordinal),
         }
     }
 }
@@ -48,6 +56,7 @@ impl fmt::Display for DeviceId {
             Self::Auto => f.pad("auto"),
             Self::Cpu => f.pad("cpu"),
             Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+            Self::Wgpu(ordinal) => f.pad(&format!("wgpu:{ordinal}")),
         }
     }
 }
@@ -62,12 +71,11 @@ impl FromStr for DeviceId {
             ("auto", Ok(0)) => Ok(Self::Auto),
             ("cpu", Ok(0)) => Ok(Self::Cpu),
             ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
-            ("wgpu", Ok(_)) => {
-                Err(error!(Unsupported, "this build has no wgpu back end; use cpu or cuda"))
-            }
-            _ => {
-                Err(error!(InvalidInput, "unknown device {text:?}; use auto, cpu, cuda or cuda:N"))
-            }
+            ("wgpu", Ok(ordinal)) => Ok(Self::Wgpu(ordinal)),
+            _ => Err(error!(
+                InvalidInput,
+                "unknown device {text:?}; use auto, cpu, cuda, cuda:N, wgpu or wgpu:N"
+            )),
         }
     }
 }
@@ -96,16 +104,24 @@ impl Device {
         Self::open(DeviceId::Cuda(ordinal), &DeviceOptions::new())
     }
 
+    /// Opens the Metal, Vulkan or DirectX 12 adapter with this number.
+    pub fn wgpu(ordinal: usize) -> Result<Self> {
+        Self::open(DeviceId::Wgpu(ordinal), &DeviceOptions::new())
+    }
+
     /// Opens a device with limits.
     pub fn open(id: DeviceId, options: &DeviceOptions) -> Result<Self> {
         ensure!(options.threads != Some(0), InvalidInput, "threads is 0; give at least 1");
         let backend: Arc<dyn Backend> = match id {
             DeviceId::Auto => {
-                let usable = cuda::open(0, &DeviceOptions::new()).is_ok();
-                return Self::open(if usable { DeviceId::Cuda(0) } else { DeviceId::Cpu }, options);
+                let usable = |&id: &DeviceId| Self::open(id, &DeviceOptions::new()).is_ok();
+                let adapter = || wgpu::first_real_gpu().map(DeviceId::Wgpu).filter(usable);
+                let gpu = Some(DeviceId::Cuda(0)).filter(usable).or_else(adapter);
+                return Self::open(gpu.unwrap_or(DeviceId::Cpu), options);
             }
             DeviceId::Cpu => Arc::new(cpu::Cpu::open(options)?),
             DeviceId::Cuda(ordinal) => cuda::open(ordinal, options)?,
+            DeviceId::Wgpu(ordinal) => wgpu::open(ordinal, options)?,
         };
         Ok(Self { backend })
     }

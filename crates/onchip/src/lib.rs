@@ -30,6 +30,12 @@ mod spec;
 mod tensor;
 mod weights;
 
+/// Compiled kernels on disk, for every kind of GPU. A missing or damaged one is compiled again.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub mod kernel_cache {
+    pub use crate::backend::disk::{Entry, clear, directory, entries};
+}
+
 pub use buffer::Buffer;
 pub use device::{Device, DeviceId};
 pub use error::{Error, ErrorKind, Result};

@@ -216,7 +216,7 @@ fn devices_that_are_not_there() {
     let open = |options: DeviceOptions| Device::open(DeviceId::Cpu, &options);
     fails("tpu".parse::<DeviceId>(), InvalidInput, "use auto, cpu, cuda");
     fails("cuda:-1".parse::<DeviceId>(), InvalidInput, "cuda:N");
-    fails("wgpu".parse::<DeviceId>(), Unsupported, "wgpu");
+    fails(Device::wgpu(9999), DeviceUnavailable, "");
     fails(Device::cuda(9999), DeviceUnavailable, "");
     fails(open(DeviceOptions::new().threads(0)), InvalidInput, "threads is 0");
     assert!(

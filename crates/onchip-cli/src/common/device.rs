@@ -9,7 +9,7 @@ use super::{Error, Result, warn};
 /// For clap: `#[command(flatten)]`.
 #[derive(clap::Args, Clone, Debug)]
 pub struct DeviceArgs {
-    /// Where to run: auto, cpu, cuda or cuda:N
+    /// Where to run: auto, cpu, cuda, cuda:N, wgpu or wgpu:N
     #[arg(long, default_value = "auto")]
     pub device: DeviceId,
     /// Use at most this many CPU threads
@@ -45,6 +45,8 @@ impl DeviceArgs {
         if self.device == DeviceId::Auto && device.id() == DeviceId::Cpu {
             for gpu in DeviceId::detect().into_iter().filter(|&id| id != DeviceId::Cpu) {
                 match Device::open(gpu, &DeviceOptions::new()) {
+                    // An adapter that opens and was passed over is only software.
+                    Ok(_) if matches!(gpu, DeviceId::Wgpu(_)) => {}
                     Ok(_) => warn(format_args!(
                         "running on the CPU; pass --device {gpu} to use that GPU"
                     )),
@@ -58,11 +60,14 @@ impl DeviceArgs {
     }
 }
 
-/// Every device that was detected. With no CUDA device, the first is listed too, to tell why it is missing.
+/// Every device that was detected. Where a kind of GPU is missing, its first is listed too, to tell why.
 pub fn candidates() -> Vec<DeviceId> {
     let mut ids = DeviceId::detect();
     if !ids.contains(&DeviceId::Cuda(0)) {
-        ids.push(DeviceId::Cuda(0));
+        ids.insert(1, DeviceId::Cuda(0));
+    }
+    if !ids.contains(&DeviceId::Wgpu(0)) {
+        ids.push(DeviceId::Wgpu(0));
     }
     ids
 }

@@ -3,6 +3,12 @@
 pub(crate) mod cpu;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 pub(crate) mod cuda;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod disk;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod lazy;
+#[cfg_attr(not(feature = "wgpu"), path = "no_wgpu.rs")]
+pub(crate) mod wgpu;
 
 use std::ffi::c_void;
 use std::sync::Arc;

@@ -57,7 +57,7 @@ pub struct DeviceInfo {
     pub architecture: String,
     /// The kernel families that it can run, best first, such as `avx2` and `portable`.
     pub families: Vec<&'static str>,
-    /// The CPU threads, or GPU multiprocessors, that a call spreads over.
+    /// The CPU threads, or GPU multiprocessors, that a call spreads over; 0 where that is not told.
     pub units: usize,
     /// The memory of its own that it has.
     pub memory_bytes: Option<usize>,

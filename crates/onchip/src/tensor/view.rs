@@ -16,6 +16,9 @@ pub enum Location {
     Host,
     /// The memory of the CUDA device with this number.
     Cuda(usize),
+    /// The memory of the wgpu adapter with this number. Its addresses come from [`Buffer`](crate::Buffer)s, and
+    /// mean nothing outside onchip.
+    Wgpu(usize),
 }
 
 impl fmt::Display for Location {
@@ -23,6 +26,7 @@ impl fmt::Display for Location {
         match self {
             Self::Host => f.write_str("cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Wgpu(ordinal) => write!(f, "wgpu:{ordinal}"),
         }
     }
 }

@@ -6,11 +6,11 @@ use onchip_plan::Target;
 
 use super::choose::{self, choose};
 use super::layer::{Product, ProductKernel, Streaming};
-use super::lazy::{Lazy, LazyMap};
 use super::pass::{Job, Pass};
 use super::program::Program;
 use super::runtime::{Function, Gpu};
 use super::support::Support;
+use crate::backend::lazy::{Lazy, LazyMap};
 use crate::error::{Result, error};
 use crate::spec::{AttentionSpec, DeviceOptions, KernelInfo};
 

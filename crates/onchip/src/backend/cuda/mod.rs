@@ -7,7 +7,6 @@ mod hopper;
 mod kernels;
 mod launch;
 mod layer;
-mod lazy;
 mod mma;
 mod parameters;
 pub(crate) mod pass;

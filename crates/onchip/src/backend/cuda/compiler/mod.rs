@@ -1,6 +1,5 @@
 //! From a program's text to a CUBIN: NVRTC, and the cache on disk in front of it. Needs no GPU.
 
-pub(crate) mod cache;
 mod find;
 mod nvrtc;
 mod switch;
@@ -13,6 +12,7 @@ pub(crate) use nvrtc::Nvrtc;
 pub use switch::allow_compiling;
 pub use usage::Usage;
 
+use crate::backend::disk::{Kind, Slot};
 use crate::error::{Result, error};
 
 /// Everything that the compiler reads.
@@ -50,7 +50,7 @@ impl Unit<'_> {
         Ok(cubin)
     }
 
-    pub fn cache_entry(&self) -> Result<cache::Slot> {
+    pub fn cache_entry(&self) -> Result<Slot> {
         let nvrtc = Nvrtc::get()?;
         let options = self.options(nvrtc)?;
         let version = format!("{:?}", nvrtc.version);
@@ -59,7 +59,7 @@ impl Unit<'_> {
             .into_iter()
             .chain(options.iter().map(String::as_str))
             .chain(headers);
-        Ok(cache::Slot::new(&format!("{}-{}", self.name, self.architecture()?), inputs))
+        Ok(Slot::new(Kind::Cubin, &format!("{}-{}", self.name, self.architecture()?), inputs))
     }
 
     fn architecture(&self) -> Result<String> {

@@ -8,8 +8,8 @@ use std::ptr::null_mut;
 use libloading::Library;
 
 use super::{Unit, find};
-use crate::backend::cuda::lazy::Lazy;
 use crate::backend::cuda::runtime::driver_version;
+use crate::backend::lazy::Lazy;
 use crate::error::{Result, ensure, error};
 
 type Program = *mut c_void;

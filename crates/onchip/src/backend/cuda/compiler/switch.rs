@@ -3,7 +3,7 @@
 use std::env;
 use std::sync::{Mutex, PoisonError};
 
-use super::cache;
+use crate::backend::disk;
 use crate::error::{Result, error};
 
 const VARIABLE: &str = "ONCHIP_NO_COMPILE";
@@ -25,7 +25,7 @@ pub(super) fn check(kernel: &str) -> Result<()> {
         None if by_variable() => VARIABLE,
         _ => return Ok(()),
     };
-    let folder = cache::directory().map_or("a folder".into(), |path| path.display().to_string());
+    let folder = disk::directory().map_or("a folder".into(), |path| path.display().to_string());
     Err(error!(
         Compile,
         "this variant of {kernel} would have to be compiled, which {switch} has switched off; \

@@ -12,7 +12,7 @@ use onchip_plan::Target;
 use super::counters::{Counters, permanent_zeros};
 use super::driver::{self, call, output, outside_capture};
 use super::pins::Pins;
-use crate::backend::cuda::lazy::LazyMap;
+use crate::backend::lazy::LazyMap;
 use crate::error::{Result, ensure, error};
 
 /// Freed memory up to this much stays in the pool, so that a loop of calls does not go to the system.

@@ -1,6 +1,6 @@
 //! Compiled kernels on disk.
 //!
-//! An entry is a CUBIN followed by a checksum, under a name that hashes all that the compiler saw. It is
+//! An entry is a CUBIN or a driver's pipeline, followed by a checksum, under a name that hashes all that the compiler saw. It is
 //! written beside its place and then renamed, so there are no locks, and a damaged entry is only a miss.
 
 use std::path::{Path, PathBuf};
@@ -12,10 +12,27 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result, error};
 
-const EXTENSION: &str = "cubin";
 const UNFINISHED: &str = "partial";
 const CHECKSUM_BYTES: usize = 32;
 const KEY_DIGITS: usize = 40;
+
+/// What an entry holds.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Cubin,
+    Pipeline,
+}
+
+impl Kind {
+    const ALL: [Self; 2] = [Self::Cubin, Self::Pipeline];
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Cubin => "cubin",
+            Self::Pipeline => "pipeline",
+        }
+    }
+}
 
 /// The folder that holds compiled kernels: `ONCHIP_CACHE_DIR`, or `onchip` in the user's cache folder.
 ///
@@ -45,7 +62,7 @@ pub struct Entry {
 
 /// The kernels in [`directory`], by name.
 pub fn entries() -> Result<Vec<Entry>> {
-    directory().map_or(Ok(Vec::new()), |folder| list(&folder, EXTENSION))
+    directory().map_or(Ok(Vec::new()), |folder| list(&folder, &Kind::ALL.map(Kind::extension)))
 }
 
 /// Removes the kernels in [`directory`], and no other file, and returns what they were.
@@ -54,8 +71,8 @@ pub fn clear() -> Result<Vec<Entry>> {
 }
 
 fn clear_in(folder: &Path) -> Result<Vec<Entry>> {
-    let entries = list(folder, EXTENSION)?;
-    for Entry { path, .. } in entries.iter().chain(&list(folder, UNFINISHED)?) {
+    let entries = list(folder, &Kind::ALL.map(Kind::extension))?;
+    for Entry { path, .. } in entries.iter().chain(&list(folder, &[UNFINISHED])?) {
         match fs::remove_file(path) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                 return Err(failure("remove", path, &cause));
@@ -66,7 +83,7 @@ fn clear_in(folder: &Path) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn list(folder: &Path, extension: &str) -> Result<Vec<Entry>> {
+fn list(folder: &Path, extensions: &[&str]) -> Result<Vec<Entry>> {
     let files = match fs::read_dir(folder) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         files => files.map_err(|cause| failure("read", folder, &cause))?,
@@ -76,12 +93,9 @@ fn list(folder: &Path, extension: &str) -> Result<Vec<Entry>> {
         let (name, key) = path.file_name()?.to_str()?.split('.').next()?.rsplit_once('-')?;
         let ours = key.len() == KEY_DIGITS && key.bytes().all(|digit| digit.is_ascii_hexdigit());
         let name = name.to_owned();
-        (ours && metadata.is_file() && path.extension()? == extension).then(|| Entry {
-            name,
-            path,
-            bytes: metadata.len(),
-            modified: metadata.modified().ok(),
-        })
+        (ours && metadata.is_file() && extensions.contains(&path.extension()?.to_str()?)).then(
+            || Entry { name, path, bytes: metadata.len(), modified: metadata.modified().ok() },
+        )
     };
     let mut entries: Vec<Entry> = files.flatten().filter_map(entry).collect();
     entries.sort_by(|a, b| a.path.cmp(&b.path));
@@ -100,17 +114,18 @@ fn failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
 pub(crate) struct Slot {
     folder: Option<PathBuf>,
     stem: String,
+    kind: Kind,
 }
 
 impl Slot {
-    pub fn new<'a>(name: &str, inputs: impl Iterator<Item = &'a str>) -> Self {
+    pub fn new<'a>(kind: Kind, name: &str, inputs: impl Iterator<Item = &'a str>) -> Self {
         // Lengths go in too, so that text cannot slide from one input into the next.
         let hash = inputs.fold(Sha256::new(), |hash, input| {
             hash.chain_update((input.len() as u64).to_le_bytes()).chain_update(input)
         });
         let key: String =
             hash.finalize()[..KEY_DIGITS / 2].iter().map(|byte| format!("{byte:02x}")).collect();
-        Self { folder: directory(), stem: format!("{name}-{key}") }
+        Self { folder: directory(), stem: format!("{name}-{key}"), kind }
     }
 
     pub fn key(&self) -> &str {
@@ -118,12 +133,12 @@ impl Slot {
     }
 
     pub fn load(&self) -> Option<Vec<u8>> {
-        let mut cubin = fs::read(self.file(self.folder.as_ref()?, EXTENSION)).ok()?;
-        let checksum = cubin.split_off(cubin.len().checked_sub(CHECKSUM_BYTES)?);
-        (checksum == self.checksum(&cubin)).then_some(cubin)
+        let mut code = fs::read(self.file(self.folder.as_ref()?, self.kind.extension())).ok()?;
+        let checksum = code.split_off(code.len().checked_sub(CHECKSUM_BYTES)?);
+        (checksum == self.checksum(&code)).then_some(code)
     }
 
-    pub fn store(&self, cubin: &[u8]) -> Result<()> {
+    pub fn store(&self, code: &[u8]) -> Result<()> {
         static WRITES: AtomicU64 = AtomicU64::new(0);
         let folder = (self.folder.as_ref())
             .ok_or_else(|| error!(Io, "there is no cache folder; set ONCHIP_CACHE_DIR"))?;
@@ -131,8 +146,8 @@ impl Slot {
             format!("{}-{}.{UNFINISHED}", process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
         let unfinished = self.file(folder, &writer);
         let written = fs::create_dir_all(folder)
-            .and_then(|()| fs::write(&unfinished, [cubin, &self.checksum(cubin)].concat()))
-            .and_then(|()| fs::rename(&unfinished, self.file(folder, EXTENSION)));
+            .and_then(|()| fs::write(&unfinished, [code, &self.checksum(code)].concat()))
+            .and_then(|()| fs::rename(&unfinished, self.file(folder, self.kind.extension())));
         written.map_err(|cause| {
             let _ = fs::remove_file(&unfinished);
             failure("write to", folder, &cause)
@@ -144,8 +159,8 @@ impl Slot {
     }
 
     /// Covers the name too, so that one kernel's file cannot pass for another's.
-    fn checksum(&self, cubin: &[u8]) -> [u8; CHECKSUM_BYTES] {
-        Sha256::new().chain_update(&self.stem).chain_update(cubin).finalize().into()
+    fn checksum(&self, code: &[u8]) -> [u8; CHECKSUM_BYTES] {
+        Sha256::new().chain_update(&self.stem).chain_update(code).finalize().into()
     }
 }
 
@@ -154,7 +169,10 @@ mod tests {
     use super::*;
 
     fn slot(folder: &Path, inputs: &[&str]) -> Slot {
-        Slot { folder: Some(folder.into()), ..Slot::new("kernel-sm_90a", inputs.iter().copied()) }
+        Slot {
+            folder: Some(folder.into()),
+            ..Slot::new(Kind::Cubin, "kernel-sm_90a", inputs.iter().copied())
+        }
     }
 
     #[test]
@@ -170,9 +188,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (one, other) = (slot(folder.path(), &["one"]), slot(folder.path(), &["other"]));
         one.store(b"code").unwrap();
-        let file = one.file(folder.path(), EXTENSION);
+        let file = one.file(folder.path(), "cubin");
         let whole = fs::read(&file).unwrap();
-        fs::copy(&file, other.file(folder.path(), EXTENSION)).unwrap();
+        fs::copy(&file, other.file(folder.path(), "cubin")).unwrap();
         assert_eq!(other.load(), None);
         for damaged in [&[][..], &whole[..whole.len() - 1], &[b"cove", &whole[4..]].concat()] {
             fs::write(&file, damaged).unwrap();

@@ -1,0 +1,163 @@
+// A tile's products by cooperative matrices, f16 into f32. `products.wgsl` describes the functions.
+//
+// Each of the first WARPS subgroups keeps STRIPS strips of SIDE rows in registers: their operands and their sums.
+// Nothing says which lane holds which element, so scores and weights pass through workgroup memory, column by column.
+
+const DEPTH: u32 = 64 * CHUNKS;
+const STEPS: u32 = DEPTH / SIDE;
+const ACROSS: u32 = COLUMNS / SIDE;
+const STRIPS: u32 = ROWS / SIDE / WARPS;
+// In vectors. The padding spreads rows over the banks.
+const PITCH: u32 = DEPTH / 4 + 2;
+const SCORE_PITCH: u32 = ROWS / 4 + 1;
+const WEIGHT_PITCH: u32 = ROWS / 4 + 2;
+// Rescaling takes a trip through memory, so it waits until a weight would pass e^5.
+const SLACK: f32 = 5.0;
+
+var<private> held: array<Left, HELD * STRIPS * STEPS>;
+var<private> sums: array<Sum, STRIPS * STEPS>;
+// Counts the calls of `rescale`, and the last one in which a row changed.
+var<private> rescales: u32;
+var<workgroup> last_change: atomic<u32>;
+
+fn strip_row(strip: u32) -> u32 { return (subgroup * STRIPS + strip) * SIDE; }
+// This also leaves out the subgroups beyond WARPS.
+fn has_rows(rows: u32) -> bool { return strip_row(0) < rows; }
+fn score_at(strip: u32, across: u32) -> u32 { return SPREAD * (SCORES_AT + across * SIDE * SCORE_PITCH + strip_row(strip) / 4); }
+
+fn put_octet(at: u32, item: u32, octet: Octet) {
+    let first = at + item / (DEPTH / 8) * PITCH + item % (DEPTH / 8) * 2;
+    put_halves(first, octet[0]);
+    put_halves(first + 1, octet[1]);
+}
+
+fn stage(operand: u32) {
+    for (var i = 0u; i < COLUMNS * DEPTH / 8 / THREADS; i++) {
+        let item = i * THREADS + thread;
+        put_octet(OTHER_TILE_AT, item, other_octet(operand, item / (DEPTH / 8), item % (DEPTH / 8)));
+    }
+}
+
+fn load_held(operand: u32) {
+    for (var strip = 0u; strip < STRIPS; strip++) {
+        for (var step = 0u; step < STEPS; step++) {
+            let at = OWN_TILE_AT + strip_row(strip) * PITCH + step * SIDE / 4;
+            held[(operand * STRIPS + strip) * STEPS + step] = coopLoadT<Left>(&halves[SPREAD * at], SPREAD * PITCH);
+        }
+    }
+}
+
+fn hold(operand: u32) {
+    workgroupBarrier();
+    if thread == 0 { atomicStore(&last_change, 0); }
+    for (var item = thread; item < ROWS * DEPTH / 8; item += THREADS) {
+        put_octet(OWN_TILE_AT, item, own_octet(operand, item / (DEPTH / 8), item % (DEPTH / 8)));
+    }
+    workgroupBarrier();
+    if has_rows(ROWS) { load_held(operand); }
+}
+
+fn store_products(operand: u32) {
+    for (var across = 0u; across < ACROSS; across++) {
+        var products: array<Sum, STRIPS>;
+        for (var strip = 0u; strip < STRIPS; strip++) { products[strip] = Sum(); }
+        for (var step = 0u; step < STEPS; step++) {
+            let at = OTHER_TILE_AT + across * SIDE * PITCH + step * SIDE / 4;
+            let right = coopLoad<Right>(&halves[SPREAD * at], SPREAD * PITCH);
+            for (var strip = 0u; strip < STRIPS; strip++) {
+                products[strip] = coopMultiplyAdd(held[(operand * STRIPS + strip) * STEPS + step], right, products[strip]);
+            }
+        }
+        for (var strip = 0u; strip < STRIPS; strip++) {
+            coopStore(products[strip], &arena[score_at(strip, across)], SPREAD * SCORE_PITCH);
+        }
+    }
+}
+
+fn own_scores(column: u32) -> u32 { return SCORES_AT + column * SCORE_PITCH + thread / 8; }
+
+fn fetch_columns(first: u32, step: u32) -> mat4x4f {
+    return mat4x4f(fetch(own_scores(first)), fetch(own_scores(first + step)),
+                   fetch(own_scores(first + 2 * step)), fetch(own_scores(first + 3 * step)));
+}
+
+fn multiply(operand: u32, rows: u32, columns: u32) -> mat4x4f {
+    workgroupBarrier();
+    stage(operand);
+    workgroupBarrier();
+    if has_rows(rows) { store_products(operand); }
+    workgroupBarrier();
+    return fetch_columns(lane(), 8);
+}
+
+// Moves COLUMNS of the sums' columns to where the scores go, or back.
+// naga cannot tell that the branch is the same throughout a subgroup.
+@diagnostic(off, derivative_uniformity)
+fn move_sums(piece: u32, back: bool) {
+    for (var strip = 0u; strip < STRIPS; strip++) {
+        for (var across = 0u; across < ACROSS; across++) {
+            let nth = strip * STEPS + piece * ACROSS + across;
+            if back {
+                sums[nth] = coopLoad<Sum>(&arena[score_at(strip, across)], SPREAD * SCORE_PITCH);
+            } else {
+                coopStore(sums[nth], &arena[score_at(strip, across)], SPREAD * SCORE_PITCH);
+            }
+        }
+    }
+}
+
+fn spill(piece: u32) {
+    workgroupBarrier();
+    if has_rows(ROWS) { move_sums(piece, false); }
+    workgroupBarrier();
+}
+
+fn rescale(factors: vec4f, changed: bool) {
+    rescales++;
+    if changed { atomicStore(&last_change, rescales); }
+    if workgroupUniformLoad(&last_change) != rescales { return; }
+    for (var piece = 0u; piece < DEPTH / COLUMNS; piece++) {
+        spill(piece);
+        for (var j = 0u; j < 4; j++) { put(own_scores(lane() + 8 * j), fetch(own_scores(lane() + 8 * j)) * factors); }
+        workgroupBarrier();
+        if has_rows(ROWS) { move_sums(piece, true); }
+    }
+}
+
+fn add_products() {
+    for (var across = 0u; across < ACROSS; across++) {
+        var weights: array<Left, STRIPS>;
+        for (var strip = 0u; strip < STRIPS; strip++) {
+            let at = WEIGHTS_AT + across * SIDE * WEIGHT_PITCH + strip_row(strip) / 4;
+            weights[strip] = coopLoad<Left>(&halves[SPREAD * at], SPREAD * WEIGHT_PITCH);
+        }
+        for (var step = 0u; step < STEPS; step++) {
+            let at = OTHER_TILE_AT + across * SIDE * PITCH + step * SIDE / 4;
+            let right = coopLoadT<Right>(&halves[SPREAD * at], SPREAD * PITCH);
+            for (var strip = 0u; strip < STRIPS; strip++) {
+                sums[strip * STEPS + step] = coopMultiplyAdd(weights[strip], right, sums[strip * STEPS + step]);
+            }
+        }
+    }
+}
+
+fn accumulate(weights: mat4x4f, rows: u32, columns: u32) {
+    workgroupBarrier();
+    for (var j = 0u; j < 4; j++) { put_halves(WEIGHTS_AT + (lane() + 8 * j) * WEIGHT_PITCH + thread / 8, weights[j]); }
+    stage(WEIGHED);
+    workgroupBarrier();
+    if has_rows(rows) { add_products(); }
+}
+
+fn sums_of(chunk: u32) -> array<Octet, 4> {
+    var low: mat4x4f;
+    var high: mat4x4f;
+    for (var side = 0u; side < 2; side++) {
+        spill(2 * chunk + side);
+        if lane() / 4 == side {
+            low = transpose(fetch_columns(lane() % 4 * 8, 1));
+            high = transpose(fetch_columns(lane() % 4 * 8 + 4, 1));
+        }
+    }
+    return array(Octet(low[0], high[0]), Octet(low[1], high[1]), Octet(low[2], high[2]), Octet(low[3], high[3]));
+}

@@ -1,0 +1,118 @@
+// A tile of an f16 product, by cooperative matrices. The first WARPS subgroups each keep TALL by WIDE of them.
+//
+// Factors lie in workgroup memory the way they lie in their tensors, since a matrix loads either way. The next
+// step's elements are on their way to registers while this step's are multiplied.
+
+const WARPS_ACROSS: u32 = min(WARPS, 2);
+const TALL: u32 = ROWS / SIDE / (WARPS / WARPS_ACROSS);
+const WIDE: u32 = COLUMNS / SIDE / WARPS_ACROSS;
+const FIRST_LOADS: u32 = (ROWS * DEPTH / 8 + THREADS - 1) / THREADS;
+const SECOND_LOADS: u32 = (COLUMNS * DEPTH / 8 + THREADS - 1) / THREADS;
+
+struct Factor {
+    slot: u32,
+    at: u32,
+    side: u32,
+    transposed: bool,
+}
+
+const FIRST_FACTOR = Factor(FIRST, FIRST_TILE_AT, ROWS, FIRST_TRANSPOSED);
+const SECOND_FACTOR = Factor(SECOND, SECOND_TILE_AT, COLUMNS, SECOND_TRANSPOSED);
+
+var<private> place: vec4u;
+var<private> arriving: array<vec4u, FIRST_LOADS + SECOND_LOADS>;
+var<private> sums: array<Sum, TALL * WIDE>;
+
+fn octets_of(factor: Factor) -> u32 { return select(DEPTH, factor.side, factor.transposed) / 8; }
+// In vectors. The padding spreads lines over the banks.
+fn pitch_of(factor: Factor) -> u32 { return 2 * octets_of(factor) + 2; }
+
+// The line and the octet of a thread's load within the tile.
+fn item_of(factor: Factor, load: u32) -> vec2u {
+    let item = load * THREADS + thread;
+    return vec2u(item / octets_of(factor), item % octets_of(factor));
+}
+
+fn request(factor: Factor, load: u32, tile: u32, start: u32) -> vec4u {
+    let first = tile * factor.side;
+    let item = item_of(factor, load) + select(vec2u(first, start / 8), vec2u(start, first / 8), factor.transposed);
+    return load_quad(factor.slot, row_at(factor.slot, vec3u(place.xy, item.x)) + item.y);
+}
+
+fn request_step(start: u32) {
+    for (var i = 0u; i < FIRST_LOADS; i++) { arriving[i] = request(FIRST_FACTOR, i, place.z, start); }
+    for (var i = 0u; i < SECOND_LOADS; i++) { arriving[FIRST_LOADS + i] = request(SECOND_FACTOR, i, place.w, start); }
+}
+
+// `remaining` counts the sum's terms from this step on.
+fn stage(factor: Factor, load: u32, arrived: vec4u, remaining: u32) {
+    if load * THREADS + thread >= factor.side * DEPTH / 8 { return; }
+    let item = item_of(factor, load);
+    var quad = arrived;
+    if remaining < DEPTH {
+        let terms = select(8 * item.y + vec4u(0, 2, 4, 6), vec4u(item.x), factor.transposed);
+        let low = select(vec4u(), vec4u(0xffff), terms < vec4u(remaining));
+        quad &= low | select(vec4u(), vec4u(0xffff0000), terms + u32(!factor.transposed) < vec4u(remaining));
+    }
+    let at = factor.at + item.x * pitch_of(factor) + 2 * item.y;
+    put_halves(at, widen(F16, quad.xy));
+    put_halves(at + 1, widen(F16, quad.zw));
+}
+
+fn matrix_at(factor: Factor, nth: u32, k: u32) -> u32 {
+    let corner = select(vec2u(nth * SIDE, k), vec2u(k, nth * SIDE), factor.transposed);
+    return SPREAD * (factor.at + corner.x * pitch_of(factor) + corner.y / 4);
+}
+
+// naga cannot tell that the branch is the same throughout a subgroup.
+@diagnostic(off, derivative_uniformity)
+fn multiply() {
+    let first_pitch = SPREAD * pitch_of(FIRST_FACTOR);
+    let second_pitch = SPREAD * pitch_of(SECOND_FACTOR);
+    for (var k = 0u; k < DEPTH; k += SIDE) {
+        var left: array<Left, TALL>;
+        for (var i = 0u; i < TALL; i++) {
+            let at = matrix_at(FIRST_FACTOR, subgroup / WARPS_ACROSS * TALL + i, k);
+            if FIRST_TRANSPOSED { left[i] = coopLoad<Left>(&halves[at], first_pitch); } else { left[i] = coopLoadT<Left>(&halves[at], first_pitch); }
+        }
+        for (var j = 0u; j < WIDE; j++) {
+            let at = matrix_at(SECOND_FACTOR, subgroup % WARPS_ACROSS * WIDE + j, k);
+            var right: Right;
+            if SECOND_TRANSPOSED { right = coopLoadT<Right>(&halves[at], second_pitch); } else { right = coopLoad<Right>(&halves[at], second_pitch); }
+            for (var i = 0u; i < TALL; i++) { sums[i * WIDE + j] = coopMultiplyAdd(left[i], right, sums[i * WIDE + j]); }
+        }
+    }
+}
+
+// Each subgroup has room for one matrix.
+fn spill(nth: u32) { coopStoreT(sums[nth], &arena[SPREAD * (RESULTS_AT + subgroup * SIDE * SIDE / 4)], SPREAD * SIDE / 4); }
+
+fn run(workgroup: u32) {
+    place = cell(workgroup);
+    request_step(0);
+    for (var start = 0u; start < launch.call.depth; start += DEPTH) {
+        workgroupBarrier();
+        let remaining = launch.call.depth - start;
+        for (var i = 0u; i < FIRST_LOADS; i++) { stage(FIRST_FACTOR, i, arriving[i], remaining); }
+        for (var i = 0u; i < SECOND_LOADS; i++) { stage(SECOND_FACTOR, i, arriving[FIRST_LOADS + i], remaining); }
+        workgroupBarrier();
+        if remaining > DEPTH { request_step(start + DEPTH); }
+        if subgroup < WARPS { multiply(); }
+    }
+    for (var nth = 0u; nth < TALL * WIDE; nth++) {
+        workgroupBarrier();
+        // Constant indices keep the sums in registers even if the outer loop is not unrolled.
+        for (var i = 0u; i < TALL * WIDE; i++) {
+            if i == nth && subgroup < WARPS { spill(i); }
+        }
+        workgroupBarrier();
+        for (var item = thread; item < WARPS * SIDE * SIDE / 8; item += THREADS) {
+            let line = item / (SIDE / 8);
+            let warp = line / SIDE;
+            let row = place.z * ROWS + (warp / WARPS_ACROSS * TALL + nth / WIDE) * SIDE + line % SIDE;
+            let octet = (place.w * COLUMNS + (warp % WARPS_ACROSS * WIDE + nth % WIDE) * SIDE) / 8 + item % (SIDE / 8);
+            let value = Octet(fetch(RESULTS_AT + 2 * item), fetch(RESULTS_AT + 2 * item + 1));
+            emit_octet(vec3u(place.xy, row), octet, value + bias_octet(octet));
+        }
+    }
+}
