@@ -80,7 +80,7 @@ def same_numbers():
 @pytest.fixture
 def any_gpu():
     """A GPU that onchip can use."""
-    gpus = onchip.devices()[1:]
+    gpus = [found for found in onchip.devices() if found.id.startswith("cuda")]
     if not gpus or gpus[0].problem:
         unavailable(gpus[0].problem if gpus else "there is no NVIDIA GPU")
     return "cuda"

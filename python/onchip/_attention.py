@@ -131,7 +131,7 @@ def attention(
         batch_invariant: Gives each token the same bits whatever shares its batch and, over a
             cache, whatever the page size. It costs some speed.
         return_lse: Also returns the natural log-sum-exp, float32 ``[batch, heads, queries]``.
-        device: Sends host arrays to ``"cuda"``, ``"cuda:N"`` or ``"auto"`` and the results back.
+        device: Sends host arrays to ``"cuda[:N]"``, ``"wgpu[:N]"`` or ``"auto"``, and results back.
 
     Returns:
         ``[batch, queries, heads, value_dim]``, of the kind and type of `q`, or ``(out, lse)``.

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from . import _native
+from ._arrays.base import HOST, place
 from ._options import flag, whole_number
 
 
@@ -20,7 +21,7 @@ class DeviceInfo:
     """What was detected about a device."""
 
     id: str
-    """What ``device=`` takes: ``cpu`` or ``cuda:N``."""
+    """What ``device=`` takes: ``cpu``, ``cuda:N`` or ``wgpu:N``."""
     name: str = ""
     architecture: str = ""
     families: tuple[str, ...] = ()
@@ -57,14 +58,14 @@ def current_limits() -> Limits:
 @functools.cache
 def open_device(which: int | str, limits: Limits) -> _native.Device:
     """Opens a device, given by location or by name, once."""
-    if which not in (-1, "cpu"):
+    if which not in (HOST, "cpu"):
         find_nvrtc()
     # Every name of a device shares its threads and loaded kernels, and a GPU uses no threads.
     if isinstance(which, str):
         return open_device(_native.Device(which, *limits).location, limits)
-    if which >= 0 and limits.threads is not None:
+    if which != HOST and limits.threads is not None:
         return open_device(which, limits._replace(threads=None))
-    return _native.Device("cpu" if which < 0 else f"cuda:{which}", *limits)
+    return _native.Device(place(which), *limits)
 
 
 def find_nvrtc() -> None:

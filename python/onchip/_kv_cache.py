@@ -41,7 +41,7 @@ class KvCache:
         value_dim: The size of a value head, if it differs.
         max_length: The most tokens in one sequence, which sets the width of the page table. By
             default a sequence may fill the cache.
-        device: ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"auto"``.
+        device: ``"cpu"``, ``"cuda[:N]"``, ``"wgpu[:N]"`` or ``"auto"``.
     """
 
     __module__ = "onchip"
@@ -162,7 +162,7 @@ class KvCache:
 
     @property
     def device(self) -> str:
-        """``cpu`` or ``cuda:N``."""
+        """``cpu``, ``cuda:N`` or ``wgpu:N``."""
         return place(self._location)
 
     @property

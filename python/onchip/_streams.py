@@ -39,7 +39,7 @@ class StreamOrder:
         return handle
 
     def _find_torch(self) -> bool:
-        if self._location == HOST or not (cuda := _torch_cuda()):
+        if self._location <= HOST or not (cuda := _torch_cuda()):
             return False
         from ._arrays.torch import LIBRARY
 
@@ -51,7 +51,9 @@ class StreamOrder:
 
 def release(location: int, memory: object) -> None:
     """Drops what owns memory on a GPU, once no stream can still be using it."""
-    _unfreed.append((location, memory))
+    # wgpu has one queue, which keeps what it uses.
+    if location > HOST:
+        _unfreed.append((location, memory))
     free_released()
 
 

@@ -60,11 +60,12 @@ impl Device {
         Ok(Self(py.detach(|| onchip::Device::open(id, &options))?))
     }
 
-    /// The CUDA device's number, or -1 for the host.
+    /// The CUDA device's number, -1 for the host, or -2 - N for `wgpu:N`.
     #[getter]
     fn location(&self) -> isize {
         match self.0.location() {
             Location::Cuda(ordinal) => ordinal as isize,
+            Location::Wgpu(ordinal) => -2 - ordinal as isize,
             _ => -1,
         }
     }

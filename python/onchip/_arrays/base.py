@@ -19,7 +19,7 @@ SHAPE: Final = 3
 OWNER: Final = 5
 
 HOST = -1
-"""The location of ordinary memory. A CUDA device's location is its number."""
+"""The location of ordinary memory. A CUDA device's location is its number; wgpu:N's is -2 - N."""
 
 LARGEST_INDEX = 2**31 - 1
 """Wider indices are clamped between -1 and this, which keeps a wrong one wrong."""
@@ -108,4 +108,6 @@ class Library(abc.ABC):
 
 def place(location: int) -> str:
     """A location as ``device=`` spells it."""
+    if location < HOST:
+        return f"wgpu:{HOST - 1 - location}"
     return "cpu" if location == HOST else f"cuda:{location}"

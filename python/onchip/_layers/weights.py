@@ -129,7 +129,7 @@ class QuantizedWeights:
 
     @property
     def device(self) -> str:
-        """Where it is kept: ``cpu`` or ``cuda:N``."""
+        """Where it is kept: ``cpu``, ``cuda:N`` or ``wgpu:N``."""
         return place(self._location)
 
     @property
