@@ -99,6 +99,8 @@ class PyTorch(Library):
         return raw
 
     def zeros(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        if dtype.startswith("fp8"):  # Older releases cannot fill a tensor of these.
+            return like.new_zeros(size=shape, dtype=torch.uint8).view(_TYPES[dtype])
         return like.new_zeros(size=shape, dtype=_TYPES[dtype])
 
     def to_f32(self, array: Any) -> Any:
