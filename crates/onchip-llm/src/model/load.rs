@@ -40,6 +40,10 @@ pub(super) fn model(
     let layers =
         (0..config.layers()).map(|index| loader.layer(&config, index)).collect::<Result<_>>()?;
     let norm = loader.norm("model.norm", config.hidden)?;
+    // Errors in the output matrix go straight to the logits: in 4 bits it does a third of all the harm.
+    if matches!(weights, WeightType::Quantized(format) if format.bits() < 8) {
+        loader.weights = WeightType::Quantized(WeightFormat::int8());
+    }
     let head = Projection {
         matrices: loader.matrices(vec![head]).map_err(|error| error.about(HEAD))?,
         bias: None,

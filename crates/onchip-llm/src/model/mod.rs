@@ -23,7 +23,7 @@ pub enum WeightType {
     Stored,
     /// Widened to f32, which the activations and the cache then have too.
     F32,
-    /// Quantised while they load.
+    /// Quantised while they load. With a format of 4 bits, the output matrix keeps 8.
     Quantized(WeightFormat),
 }
 

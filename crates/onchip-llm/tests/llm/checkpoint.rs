@@ -1,5 +1,6 @@
-use onchip::WeightFormat;
+use onchip::{Device, WeightFormat};
 use onchip_llm::WeightType::{self, F32, Stored};
+use onchip_llm::{Config, Model};
 use serde_json::json;
 
 use crate::support::*;
@@ -26,6 +27,14 @@ fn shards_alignment_and_stored_types_change_no_result() {
         assert_close(&logits(&folder, F32), &exact);
         assert_close(&logits(&folder, INT8), &quantised);
     }
+}
+
+#[test]
+fn four_bit_weights_keep_eight_in_the_output_matrix() {
+    let config = Config::from_json(&config(json!({ "vocab_size": 4096, "hidden_size": 64 })));
+    let (device, int4) = (Device::cpu().unwrap(), "int4".parse().unwrap());
+    let bytes = Model::random(&device, config.unwrap(), int4).unwrap().weight_bytes();
+    assert!((4096 * 64..4096 * 96).contains(&bytes), "{bytes}");
 }
 
 #[test]
