@@ -1,7 +1,8 @@
 """Times a language model on the CPU, in turns with llama.cpp, and prints the ratios.
 
-Each GGUF file must be the same model as --model, with every matrix in Q8_0 or in Q4_0. llama.cpp
-is timed with flash attention on and off, and its better figure counts. This needs no packages.
+Each GGUF file must be the same model as --model, in Q8_0 or in Q4_0. onchip's int4 keeps the output
+matrix in 8 bits, so it reads more bytes than a file with every matrix in Q4_0. llama.cpp is timed
+with flash attention on and off, and its better figure counts. This needs no packages.
 """
 
 from __future__ import annotations
@@ -91,7 +92,7 @@ def main() -> None:
             for name, ours, on, off in zip(
                 Rates._fields, *compare(args, weights, gguf, depth), strict=True
             ):
-                figures = f"{ours:9.1f}{on:9.1f}{off:9.1f}{ours / max(on, off):7.2f}"
+                figures = f"{ours:9.1f}{on:9.1f}{off:9.1f} {ours / max(on, off):6.2f}"
                 print(f"{weights:<9}{depth:>7}  {name:<11}{figures}", flush=True)
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -142,3 +143,28 @@ def test_a_model_too_large_for_the_device_is_refused_at_once(tmp_path):
     shutil.copy(ROOT / "examples/8b-config.json", tmp_path / "config.json")
     change(tmp_path / "config.json", num_hidden_layers=1000, intermediate_size=4_000_000)
     assert_refused(run("bench", "model", tmp_path), "GB", "smaller model")
+
+
+def test_the_comparison_takes_the_better_figure_of_a_stand_in_for_llama_bench(model, tmp_path):
+    change(model / "config.json", max_position_embeddings=512)
+    peer = tmp_path / "llama-bench"
+    peer.write_text(
+        '#!/bin/sh\ncase "$*" in *"-fa on"*) a=4 b=1;; *) a=2 b=5;; esac\n'
+        """printf '[{"n_prompt": 512, "samples_ts": [%s]}, ' $a\n"""
+        """printf '{"n_prompt": 0, "samples_ts": [%s]}]' $b\n"""
+    )
+    peer.chmod(0o755)
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/llama_cpp.py",
+        peer,
+        "--onchip",
+        BINARY,
+        "--model",
+        model,
+    ]
+    flags = ["--q4=unread.gguf", "--depth=0", "--rounds=1", "--repeat=1"]
+    rows = subprocess.check_output([*command, *flags], text=True).splitlines()[2:]
+    for row, name, best in zip(rows, ("prompt", "generation"), (4, 5), strict=True):
+        _, _, label, ours, _, _, ratio = row.split()
+        assert (label, float(ratio)) == (name, pytest.approx(float(ours) / best, abs=0.02))
