@@ -152,7 +152,8 @@ fn every_cache_fits_every_card() {
             for spec in
                 [spec, spec.decode(1, 4), spec.decode(16, 4), spec.batch_invariant(head_dim <= 256)]
             {
-                assert_eq!(explain(spec, target).family(), "mma");
+                let kernels = explain(spec, target);
+                assert_eq!(kernels.kernels().last().unwrap().name(), "cache_attend");
             }
         }
     }

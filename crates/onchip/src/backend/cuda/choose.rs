@@ -2,7 +2,7 @@
 
 use onchip_plan::Target;
 
-use super::pass::{Pass, Request};
+use super::pass::{Job, Pass, Request};
 use super::{cache, hopper, mma};
 use crate::error::{Result, ensure, error};
 use crate::spec::{AttentionSpec, DeviceOptions};
@@ -120,6 +120,8 @@ pub(crate) fn choose(
     );
 
     let request = Request { spec, target, memory_reuse: options.memory_reuse, explain };
+    let needs_cache_kernel =
+        cache::suits(spec) && !(hopper::reads_cache(spec) && spec.decode_rows.is_none());
     let (mut winner, mut rejected) = (None, Vec::new());
     for family in &FAMILIES {
         let reason = if !(family.runs_on)(target.compute_capability().unwrap_or_default()) {
@@ -128,8 +130,8 @@ pub(crate) fn choose(
             "another family is forced".into()
         } else if winner.is_some() {
             "ranks lower".into()
-        } else if cache::suits(spec) && allowed.last() != Some(&family.name) {
-            "has no kernel for a cache or for few queries".into()
+        } else if needs_cache_kernel && allowed.last() != Some(&family.name) {
+            "has no kernel for this cache or for so few queries".into()
         } else {
             match (family.passes)(&request) {
                 Ok(passes) => {
@@ -144,6 +146,9 @@ pub(crate) fn choose(
     }
     let (family, mut passes) =
         winner.ok_or_else(|| error!(Unsupported, "no kernel family serves this call"))?;
+    if passes.iter().any(|pass| pass.job == Job::HopperOverCache) && allowed.contains(&"mma") {
+        passes.push(Pass { computes: "out, for few tokens", ..cache::pass(&request)? });
+    }
     if spec.backward && spec.bias.is_some() {
         passes.push(mma::bias_gradient(&request)?);
     }

@@ -242,8 +242,9 @@ shared_structs! {
         problem: Problem,
         schedule: Schedule,
         outputs: ForwardOutputs,
-        /// FP8 alone has these: its values, and what q, k and v are multiplied by.
+        /// Only for FP8.
         value_blocks: ValueBlocks,
+        /// What q, k and v are multiplied by; only for FP8 and caches.
         factors: [Strided; 3],
     }
 
@@ -328,6 +329,11 @@ shared_structs! {
         factors: [Strided; 3],
         heads_per_tile: i32,
         tokens_per_tile: i32,
+        /// The inverse of `heads_per_tile` in 16 bits of fraction, rounded up.
+        tokens_per_row: i32,
+        tiles_per_group: i32,
+        /// Unless they are ragged.
+        tiles_per_sequence: i32,
         split_keys: i32,
         evicts_first: i32,
         zero: Pointer<i32>,
@@ -336,6 +342,24 @@ shared_structs! {
     /// Apart, since large parameters make a launch slower.
     struct TurnedCacheAttention {
         call: CacheAttention,
+        rope: Rotation,
+    }
+
+    struct HopperCacheForward {
+        call: HopperForward,
+        pages: Pages,
+        k: Rows,
+        v: Rows,
+    }
+
+    struct TurnQueries {
+        q: Strided,
+        turned: Strided,
+        schedule: Schedule,
+        tile_rows: i32,
+        /// Whether `q` has its sequences end to end already.
+        ragged: i32,
+        bottom_right: i32,
         rope: Rotation,
     }
 
@@ -366,6 +390,7 @@ shared_structs! {
     struct ListTiles {
         query_offsets: Strided,
         key_offsets: Strided,
+        are_lengths: i32,
         batch: i32,
         queries: i32,
         keys: i32,
@@ -428,6 +453,7 @@ shared_structs! {
         left: Rows,
         right: Rows,
         results: ProductResults,
+        right_evicts_first: i32,
     }
 
     struct HopperProduct {
@@ -464,8 +490,8 @@ shared_structs! {
         out: [Strided; 2],
         positions: Strided,
         items: u64,
-        /// Of heads, in both tensors together.
-        groups: u32,
+        /// The batch, the tokens, the groups of heads in both tensors together, and the chunks of pairs.
+        sizes: [u64; 4],
         wide_positions: i32,
         rope: Rotation,
     }

@@ -13,6 +13,8 @@ use crate::tensor::DType;
 pub(crate) enum Job {
     /// Persistent blocks that read through TMA.
     Hopper,
+    /// The same for queries, with keys and values that are copied from a cache.
+    HopperOverCache,
     /// A block for each tile and each slice of the values.
     Mma { slices: usize },
     /// The same, adding to f32 sums of d_q that are `width` wide.
@@ -120,6 +122,7 @@ impl Request<'_> {
         let declarations = spec_declarations(self.spec, candidate.declarations.clone())
             .flag("DEFERRED", defers_scale(self.spec) && !over_cache)
             .flag("FP8_PRODUCTS", self.spec.fp8_queries && !over_cache)
+            .flag("ROUNDED_SUMS", sums_rounded_weights(self.spec) && !over_cache)
             .int("ROWS", tiling.rows)
             .int("COLUMNS", tiling.columns)
             .flag("KEY_MAJOR", tiling.key_major);
@@ -138,6 +141,11 @@ pub(crate) fn whole_chunks(size: usize, dtype: DType) -> usize {
 /// See `scores.cuh`.
 pub(crate) fn defers_scale(spec: &AttentionSpec) -> bool {
     spec.bias.is_none() && !spec.alibi && !spec.unusual_scale && spec.dtype != DType::F32
+}
+
+/// See `value_blocks.cuh`. Wider values leave no registers for it, and hide the softmax anyway.
+pub(crate) fn sums_rounded_weights(spec: &AttentionSpec) -> bool {
+    spec.fp8_queries && spec.value_dim <= 128
 }
 
 /// Registers that the options take, beyond the scores themselves, to work on `scores` of them a thread.

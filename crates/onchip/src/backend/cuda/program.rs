@@ -35,6 +35,7 @@ const HEADERS: &[(&str, &str)] = &headers![
     "hopper" / "barriers.cuh",
     "hopper" / "boxes.cuh",
     "hopper" / "fp8.cuh",
+    "hopper" / "pages.cuh",
     "hopper" / "panels.cuh",
     "hopper" / "products.cuh",
     "hopper" / "roles.cuh",
@@ -45,6 +46,7 @@ const HEADERS: &[(&str, &str)] = &headers![
     "mma" / "backward.cuh",
     "mma" / "matrices.cuh",
     "mma" / "query_sums.cuh",
+    "mma" / "swizzled.cuh",
 ];
 
 const PRELUDE: &str = "\

@@ -29,11 +29,15 @@ struct Assignment {
     Span queries, keys;
     int first, end;
 
-    INLINE int token(const CacheAttention& call, int row) const { return first_token + row / call.heads_per_tile; }
-    INLINE int head(const CacheAttention& call, int row) const { return first_head + row % call.heads_per_tile; }
+    // Divisions are slow, and a short call waits for each in turn.
+    INLINE static int token_in_tile(const CacheAttention& call, int row) { return row * call.tokens_per_row >> 16; }
+    INLINE static int head_in_tile(const CacheAttention& call, int row) { return row - token_in_tile(call, row) * call.heads_per_tile; }
+
+    INLINE int token(const CacheAttention& call, int row) const { return first_token + token_in_tile(call, row); }
+    INLINE int head(const CacheAttention& call, int row) const { return first_head + head_in_tile(call, row); }
 
     INLINE bool has(const CacheAttention& call, int row) const {
-        return row < call.tokens_per_tile * call.heads_per_tile && token(call, row) < queries.count && row % call.heads_per_tile < heads;
+        return row < call.tokens_per_tile * call.heads_per_tile && token(call, row) < queries.count && head_in_tile(call, row) < heads;
     }
 };
 
@@ -42,11 +46,12 @@ INLINE bool find_assignment(const CacheAttention& call, Assignment& found) {
     const Problem& problem = call.problem;
     u32 rest = blockIdx.x;
     const auto digit = [&](u32 base) {
+        if (base == 1) return 0;
         const int value = rest % base;
         rest /= base;
         return value;
     };
-    const int first_in_group = digit(divide_up(problem.group, call.heads_per_tile)) * call.heads_per_tile;
+    const int first_in_group = digit(call.tiles_per_group) * call.heads_per_tile;
     found.kv_head = digit(call.schedule.heads);
     found.first_head = found.kv_head * problem.group + first_in_group;
     found.heads = min(problem.group - first_in_group, call.heads_per_tile);
@@ -54,7 +59,7 @@ INLINE bool find_assignment(const CacheAttention& call, Assignment& found) {
     found.slice = VALUE_SIZE > VALUE_WIDTH ? blockIdx.y * VALUE_WIDTH : 0;
     found.queries = {0, problem.queries};
     found.keys = {0, problem.keys};
-    int tile;
+    int tile, tiles = call.tiles_per_sequence;
     if (call.schedule.slots) {
         if (rest >= *call.schedule.slot_count) return false;
         const Slot slot = call.schedule.slots[rest];
@@ -62,16 +67,16 @@ INLINE bool find_assignment(const CacheAttention& call, Assignment& found) {
         found.sequence = slot.sequence;
         found.queries = {sequence.first_query, sequence.queries};
         if (PACKED) found.keys = {sequence.first_key, sequence.keys};
-        tile = rest - slot.first_of_sequence;
+        tile = rest - slot.first_of_sequence, tiles = divide_up(sequence.queries, call.tokens_per_tile);
     } else {
-        tile = digit(divide_up(problem.queries, call.tokens_per_tile));
+        tile = digit(tiles);
         found.sequence = rest;
     }
     if (found.sequence >= problem.batch) found.keys.count = 0;
     else if (call.pages.lengths.first) found.keys.count = min(max(load_index(call.pages.lengths, 0, found.sequence), 0), problem.keys);
 
     // The last tokens see the most keys, so they go first.
-    found.first_token = (divide_up(found.queries.count, call.tokens_per_tile) - 1 - tile) * call.tokens_per_tile;
+    found.first_token = (tiles - 1 - tile) * call.tokens_per_tile;
     const Band<false> band(problem, found.queries.count, found.keys.count);
     found.first = band.first(found.first_token) / Stream::STEP * Stream::STEP;
     found.end = band.end(min(found.first_token + call.tokens_per_tile, found.queries.count) - 1);
@@ -154,7 +159,11 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
     const int team = warp() / (TEAM_THREADS / 32), first_row = warp() % (TEAM_THREADS / 32) * 16;
     start += team * COLUMNS;
     Stream stream(call, team, tile.sequence, tile.kv_head, tile.keys.start, tile.slice, start, end);
+    // Loads come back in order. A few queries arrive with the page numbers; many would hold up the keys.
+    constexpr bool QUERIES_FIRST = ROWS == 8;
+    if (!QUERIES_FIRST) stream.begin();
     if (!has_queries) load_queries(call, tile);
+    if (QUERIES_FIRST) stream.begin();
     const RowScores scores(call, tile, first_row);
     const u32 spare = DEQUANTIZED_OFFSET + team * DEQUANTIZED_STAGE_STRIDE;
     Softmax softmax;
@@ -163,7 +172,7 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
     __syncthreads();
 
     ROLLED for (int column = start, stage = 0; column < end; column += Stream::STEP, stage = stage + 1 == Stream::STAGES ? 0 : stage + 1) {
-        stream.advance_to(stage);
+        stream.take(stage);
         const auto keys = stream.keys(stage).dequantized(spare);
         if constexpr (!NATIVE) sync_team();
         float parts[QUERY_FRAGMENTS][COLUMNS / 2], (&s)[COLUMNS / 2] = parts[0];
@@ -188,6 +197,7 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
             to_operand(weights.operand[0], s);
             multiply<COLUMNS>(out, weights, values.transposed());
         }
+        stream.give_back(stage);
     }
 
     await_copies();
@@ -211,24 +221,31 @@ INLINE void pass_on(const CacheAttention& call, const Assignment& tile, bool had
     ROLLED for (int row = warp(); row < ROWS; row += THREADS / 32) {
         if (!tile.has(call, row)) continue;
         const int token = tile.queries.start + tile.token(call, row), head = tile.head(call, row);
-        ROLLED for (int column = lane(); column < VALUE_WIDTH && tile.slice + column < outputs.width; column += BLOCK) {
-            Weighted split;
-            UNROLL for (int team = 0; team < TEAMS && had_keys; team++) {
-                const Weights weights = shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + row];
-                const TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
-                split.join({weights.reference, weights.sum, __fmul_rn(outs[row][place_of_column(column)], factor)});
+        // A lane's columns go side by side, since they share all the arithmetic on weights.
+        constexpr int BLOCKS = VALUE_WIDTH / BLOCK;
+        const auto is_needed = [&](int i) { return i * BLOCK < outputs.width - tile.slice; };
+        Weighted split[BLOCKS];
+        UNROLL for (int team = 0; team < TEAMS && had_keys; team++) {
+            const Weights weights = shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + row];
+            const TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
+            UNROLL for (int i = 0; i < BLOCKS; i++) {
+                split[i].join({weights.reference, weights.sum, __fmul_rn(outs[row][place_of_column(i * BLOCK + lane())], factor)});
             }
-            if (outputs.splits > 1) {
-                const i64 index = first_partial(outputs, batch, token, head) + tile.split;
-                if (tile.slice + column == 0) outputs.partial_weights[index] = {split.reference, split.sum};
-                if (had_keys) outputs.partial_outs[index * outputs.width + tile.slice + column] = split.out;
-                continue;
+        }
+        if (outputs.splits > 1) {
+            const i64 index = first_partial(outputs, batch, token, head) + tile.split;
+            if (tile.slice + lane() == 0) outputs.partial_weights[index] = {split[0].reference, split[0].sum};
+            UNROLL for (int i = 0; i < BLOCKS; i++) {
+                if (had_keys && is_needed(i)) outputs.partial_outs[index * outputs.width + tile.slice + i * BLOCK + lane()] = split[i].out;
             }
-            Weighted total, *earlier = shared_pointer<Weighted>(TOTALS_OFFSET) + row * VALUE_WIDTH + column;
+            continue;
+        }
+        UNROLL for (int i = 0; i < BLOCKS; i++) {
+            Weighted total, *earlier = shared_pointer<Weighted>(TOTALS_OFFSET) + row * VALUE_WIDTH + i * BLOCK + lane();
             if (INVARIANT && !is_first) total = *earlier;
-            total.join(split);
+            total.join(split[i]);
             if (INVARIANT && !is_last) *earlier = total;
-            else total.finish(outputs, batch, token, head, tile.slice + column);
+            else if (is_needed(i)) total.finish(outputs, batch, token, head, tile.slice + i * BLOCK + lane());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use onchip_plan::Buffer;
 
-use super::mma::{MAX_REGISTERS, WARP_THREADS, matrix, width};
+use super::mma::{LINE_BYTES, MAX_REGISTERS, WARP_THREADS, matrix, width};
 use super::parameters::type_code;
 use super::pass::{CHUNK_BYTES, Candidate, Job, Pass, Request, Tiling, option_registers};
 use super::program::{Block, Declarations, Source};
@@ -101,9 +101,8 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let codes = |name, width: usize| {
         let codes = format.codes_per_head(width) * format.code_dtype().size();
         let bytes = if spec.block_scales { format.bytes_per_head(width) } else { codes };
-        // An odd number of chunks puts neighbouring rows on other banks.
-        let chunks = bytes.div_ceil(CHUNK_BYTES) | 1;
-        floats(name, columns * chunks * CHUNK_BYTES / 4).stages((teams * stages) as u64).live(0..1)
+        let stage = Buffer::bytes(name, (columns * bytes.next_multiple_of(4)) as u64);
+        stage.align(LINE_BYTES).stages((teams * stages) as u64).live(0..1)
     };
     let buffers = vec![
         matrix("q", spec, query_rows, head_width).live(0..1 + u64::from(spec.batch_invariant)),

@@ -2,6 +2,7 @@
 #pragma once
 #include "matrices.cuh"
 #include "places.cuh"
+#include "swizzled.cuh"
 
 constexpr int TEAM_THREADS = THREADS / TEAMS;
 // Codes of the kernel's own type are multiplied where they land.
@@ -29,13 +30,6 @@ INLINE void sync_team() {
     if constexpr (TEAM_THREADS == 32) __syncwarp();
     else if (TEAMS == 1 || threadIdx.x < TEAM_THREADS) asm volatile("bar.sync 1, %0;" ::"n"(TEAM_THREADS) : "memory");
     else asm volatile("bar.sync 2, %0;" ::"n"(TEAM_THREADS) : "memory");
-}
-
-INLINE u64 l2_policy(bool evicts_first) {
-    u64 policy;
-    if (evicts_first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    return policy;
 }
 
 // Threads that copy one row together, and the rows that each has a hand in.
@@ -67,23 +61,31 @@ struct Source {
           scale_bytes(divide_up(size, BLOCK) * BLOCK_SCALE_BYTES) {}
 };
 
-// COLUMNS rows, each of WIDTH codes and then their scales.
+// COLUMNS swizzled rows of WIDTH codes, and then the rows of their scales.
 template <int WIDTH, u32 BYTES> struct Stage {
-    static constexpr int ROW_BYTES = BYTES / COLUMNS, CODE_BYTES = WIDTH * code_bits(CODE) / 8;
-    static constexpr int BLOCK_SCALE_BYTES = Source::BLOCK_SCALE_BYTES, SCALE_BYTES = WIDTH / BLOCK * BLOCK_SCALE_BYTES;
-    static_assert(NATIVE ? ROW_BYTES == Matrix<WIDTH>::ROW_BYTES : ROW_BYTES >= CODE_BYTES + SCALE_BYTES);
+    static constexpr int CODE_BYTES = WIDTH * code_bits(CODE) / 8;
+    static constexpr int BLOCK_SCALE_BYTES = Source::BLOCK_SCALE_BYTES, SCALE_BYTES = (WIDTH / BLOCK * BLOCK_SCALE_BYTES + 3) / 4 * 4;
+    static_assert(BYTES >= COLUMNS * (CODE_BYTES + SCALE_BYTES));
     u32 offset;
 
+    INLINE u32 code_at(int row, int byte) const { return offset + swizzle<CODE_BYTES>(row, byte); }
+    INLINE u32 scale_at(int row, int byte) const { return offset + COLUMNS * CODE_BYTES + row * SCALE_BYTES + byte; }
+
     // Starts copying one row, with zeros after its end or if it is not `present`.
-    INLINE void start_copy(const Source& source, int row, u32 page, u32 slot, bool present, u64 policy) const {
-        const u32 target = shared_address(offset + row * ROW_BYTES);
-        copy<CHUNK_BYTES, CODE_BYTES>(target, source.codes.at(page, slot), source.code_bytes, present, policy);
-        copy<4, SCALE_BYTES>(target + CODE_BYTES, source.scales.at(page, slot), source.scale_bytes, present, policy);
+    INLINE void start_copy(const Source& source, int row, u32 page, u32 slot, bool present, const Copier& copier) const {
+        copy<CHUNK_BYTES, CODE_BYTES>(row, source.codes.at(page, slot), source.code_bytes, present, copier);
+        copy<4, SCALE_BYTES>(row, source.scales.at(page, slot), source.scale_bytes, present, copier);
     }
 
-    // The rows in the kernel's type, at `spare` if they must be converted. A thread takes a block at a time.
-    INLINE Matrix<WIDTH> dequantized(u32 spare) const {
-        if constexpr (NATIVE) return {offset};
+    // The rows in the kernel's type, at `spare` if they must be converted.
+    INLINE auto dequantized(u32 spare) const {
+        if constexpr (NATIVE) return Swizzled<WIDTH>{offset};
+        else return converted(spare);
+    }
+
+  private:
+    // A thread takes a block at a time.
+    INLINE Matrix<WIDTH> converted(u32 spare) const {
         constexpr int ITEMS = COLUMNS * WIDTH / BLOCK, WORDS = code_bits(CODE);
         const Matrix<WIDTH> result{spare};
         _Pragma("unroll 2") for (int start = 0; start < ITEMS; start += TEAM_THREADS) {
@@ -91,9 +93,9 @@ template <int WIDTH, u32 BYTES> struct Stage {
             if (ITEMS % TEAM_THREADS != 0 && item >= ITEMS) break;
             alignas(16) u32 words[WORDS];
             UNROLL for (int i = 0; i < WORDS; i += 4) {
-                *reinterpret_cast<uint4*>(words + i) = *shared_pointer<uint4>(offset + row * ROW_BYTES + 4 * (block * WORDS + i));
+                *reinterpret_cast<uint4*>(words + i) = *shared_pointer<uint4>(code_at(row, 4 * (block * WORDS + i)));
             }
-            const u16* scales = shared_pointer<u16>(offset + row * ROW_BYTES + CODE_BYTES + block * BLOCK_SCALE_BYTES);
+            const u16* scales = shared_pointer<u16>(scale_at(row, block * BLOCK_SCALE_BYTES));
             const float scale = SCALED ? widen(scales[0], BF16) / HEADROOM : 1.f, zero = CODE == U8 ? widen(scales[1], BF16) / HEADROOM : 0.f;
             const auto value = [&](int i) { return dequantize<CODE, DTYPE == F32>(words, i, scale, zero); };
             const u32 both = PAIRED ? *reinterpret_cast<const u32*>(scales) : 0;
@@ -108,19 +110,12 @@ template <int WIDTH, u32 BYTES> struct Stage {
         return result;
     }
 
-  private:
-    template <int PIECE, int ROOM> INLINE static void copy(u32 target, const char* source, int bytes, bool present, u64 policy) {
+    template <int PIECE, int ROOM> INLINE void copy(int row, const char* source, int bytes, bool present, const Copier& copier) const {
         const int own = team_thread() % ACROSS * PIECE;
         UNROLL for (int start = 0; start < ROOM; start += ACROSS * PIECE) {
             if (start + ACROSS * PIECE > ROOM && start + own >= ROOM) break;
             const int count = !present ? 0 : start + ACROSS * PIECE <= bytes ? PIECE : min(max(bytes - start - own, 0), PIECE);
-            if constexpr (PIECE == CHUNK_BYTES) {
-                asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;"
-                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(policy) : "memory");
-            } else {
-                asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2, %3;"
-                             ::"r"(target + own + start), "l"(source + start), "r"(count), "l"(policy) : "memory");
-            }
+            copier.start<PIECE>(PIECE == CHUNK_BYTES ? code_at(row, own + start) : scale_at(row, own + start), source + start, count);
         }
     }
 };
@@ -128,10 +123,13 @@ template <int WIDTH, u32 BYTES> struct Stage {
 // A team's circle of stages. Teams take turns at blocks of COLUMNS keys.
 struct Stream {
     static constexpr int STAGES = K_STAGES / TEAMS, STEP = TEAMS * COLUMNS;
+    // Refilling a stage as soon as it is read takes a barrier, which a lone warp gets for nothing.
+    static constexpr bool REFILLS_AT_ONCE = STAGES == 1 || TEAM_THREADS == 32;
+    static constexpr int IN_FLIGHT = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
     const Pages& layout;
     const int team, first_key, end;
     const Source key_source, value_source;
-    const u64 policy;
+    const Copier copier;
     // Without a table, every position finds page 0 of its own sequence here.
     const int* table;
     int next;
@@ -141,25 +139,27 @@ struct Stream {
         : layout(call.pages), team(team), first_key(first_key), end(end),
           key_source(call.k, layout.table.first ? 0 : sequence, head, 0, HEAD_SIZE),
           value_source(call.v, layout.table.first ? 0 : sequence, head, slice, VALUE_SIZE - slice),
-          policy(l2_policy(call.evicts_first)),
+          copier(call.evicts_first),
           table(layout.table.first ? reinterpret_cast<const int*>(element_address(layout.table, 0, 0, sequence, 0)) : call.zero),
           next(start) {
         look_ahead();
-        ROLLED for (int stage = 0; stage < STAGES - 1; stage++) start_copies(stage);
+    }
+
+    INLINE void begin() {
+        ROLLED for (int stage = 0; stage < IN_FLIGHT; stage++) start_copies(stage);
     }
 
     INLINE Stage<HEAD_WIDTH, K_STAGE_STRIDE> keys(int stage) const { return {K_OFFSET + (team * STAGES + stage) * K_STAGE_STRIDE}; }
     INLINE Stage<VALUE_WIDTH, V_STAGE_STRIDE> values(int stage) const { return {V_OFFSET + (team * STAGES + stage) * V_STAGE_STRIDE}; }
 
-    // Waits for this stage, and refills the one before it. Refilling first keeps a stage more in flight, at the
-    // price of a barrier, which a lone warp gets for nothing.
-    INLINE void advance_to(int stage) {
-        constexpr bool REFILLS_FIRST = STAGES == 1 || TEAM_THREADS == 32;
-        const int before = stage == 0 ? STAGES - 1 : stage - 1;
-        if constexpr (REFILLS_FIRST) sync_team(), start_copies(before);
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2 + REFILLS_FIRST) : "memory");
+    INLINE void take(int stage) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(IN_FLIGHT - 1) : "memory");
         sync_team();
-        if constexpr (!REFILLS_FIRST) start_copies(before);
+        if constexpr (!REFILLS_AT_ONCE) start_copies(stage == 0 ? STAGES - 1 : stage - 1);
+    }
+
+    INLINE void give_back(int stage) {
+        if constexpr (REFILLS_AT_ONCE) sync_team(), start_copies(stage);
     }
 
   private:
@@ -171,15 +171,20 @@ struct Stream {
     }
 
     INLINE void start_copies(int stage) {
+        const int first = next;
+        u32 own_pages[OWN_ROWS];
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) own_pages[i] = pages[i];
+        next += STEP;
+        // Loads come back in order, so the table is best asked before the copies. Converting leaves no registers for that.
+        if (NATIVE) look_ahead();
         UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-            if (next >= end || (COLUMNS % DOWN != 0 && own_row(i) >= COLUMNS)) break;
-            const bool present = next + own_row(i) < end && pages[i] < layout.count;
-            const u32 page = present ? pages[i] : 0, slot = present ? slot_of(layout, first_key + next + own_row(i)) : 0;
-            keys(stage).start_copy(key_source, own_row(i), page, slot, present, policy);
-            values(stage).start_copy(value_source, own_row(i), page, slot, present, policy);
+            if (first >= end || (COLUMNS % DOWN != 0 && own_row(i) >= COLUMNS)) break;
+            const bool present = first + own_row(i) < end && own_pages[i] < layout.count;
+            const u32 page = present ? own_pages[i] : 0, slot = present ? slot_of(layout, first_key + first + own_row(i)) : 0;
+            keys(stage).start_copy(key_source, own_row(i), page, slot, present, copier);
+            values(stage).start_copy(value_source, own_row(i), page, slot, present, copier);
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
-        next += STEP;
-        look_ahead();
+        if (!NATIVE) look_ahead();
     }
 };

@@ -4,6 +4,7 @@
 // the softmax of the next. That rhythm runs on from one tile into the next, so the tensor cores do not
 // wait for a tile's first softmax or its output.
 #include "fp8.cuh"
+#include "pages.cuh"
 
 using QueryRing = RING(Q);
 using KeyRing = RING(K);
@@ -21,11 +22,22 @@ template <bool FP8> struct Attender {
     Softmax softmax;
     Promoted promoted;
     u32 weights[COLUMNS / (FP8 ? 8 : 4)];
-    float out[VALUE_WIDTH / 2];
+    float sums[SUMMED_WIDTH / 2];
 
     INLINE Attender(const HopperForward& call, int computing_warp)
         : call(call), turn(computing_warp / 4), row_in_tile(16 * computing_warp) {
         queries.advance(turn.group);
+    }
+
+    INLINE auto& out() { return reinterpret_cast<float (&)[VALUE_WIDTH / 2]>(sums); }
+
+    // Takes the last block's ROUNDED_SUMS, which the tensor cores would cut short if they grew.
+    INLINE void collect_sums(Softmax& owner) {
+        UNROLL for (int half = 0; half < 2 && ROUNDED_SUMS; half++) {
+            float& sum = sums[SUMMED_WIDTH / 2 - 4 + 2 * half];
+            owner.rounded_sum[half] += sum;
+            sum *= 0.f;  // a constant would make the assembler copy the whole fragment
+        }
     }
 
     // Where in its tile the warpgroup is.
@@ -36,7 +48,7 @@ template <bool FP8> struct Attender {
     };
 
     INLINE float factor(int which, const Tile& tile) const {
-        return FP8 ? load_factor(call.factors[which], tile.sequence, tile.head / call.problem.group) : 1.f;
+        return FP8 || CACHED ? load_factor(call.factors[which], tile.sequence, tile.head / call.problem.group) : 1.f;
     }
 
     INLINE Place enter(const Tile& tile) {
@@ -48,12 +60,12 @@ template <bool FP8> struct Attender {
 
     INLINE void start_values() {
         values.wait_full();
-        if constexpr (FP8) start_fp8_weighted_sum(out, weights, values.address());
-        else start_weighted_sum(out, weights, values.address());
+        if constexpr (FP8) start_fp8_weighted_sum(sums, weights, values.address(), promoted.is_open());
+        else start_weighted_sum(sums, weights, values.address());
     }
 
     INLINE void await_values() {
-        await_product<0>(out);
+        await_product<0>(sums);
         values.release();
     }
 
@@ -61,6 +73,8 @@ template <bool FP8> struct Attender {
     template <bool HAS_BLOCK_BEFORE> INLINE void step(const Place& place) {
         float s[COLUMNS / 2];
         keys.wait_full();
+        if (CACHED && HAS_BLOCK_BEFORE) values.wait_full();
+        if (CACHED) acquire_copied_rows();
         turn.take();
         q.start_dots(s, keys.address());
         if constexpr (HAS_BLOCK_BEFORE) start_values();
@@ -69,14 +83,15 @@ template <bool FP8> struct Attender {
         keys.release();
         if (place.column == place.last_column) q.give_back(queries);
         // A positive factor can wait for the exponential, as the scale does.
-        const bool defers = !FP8 || (DEFERRED && !SOFTCAP && place.factor > 1e-20f);
+        const bool defers = !(FP8 || CACHED) || (DEFERRED && !SOFTCAP && place.factor > 1e-20f);
         if (!defers) {
             UNROLL for (int i = 0; i < COLUMNS / 2; i++) s[i] *= place.factor;
         }
         softmax.weigh(call.problem, place.scores, s, place.row, place.column, defers ? place.factor : 1.f);
+        if (ROUNDED_SUMS && call.outputs.lse.first) softmax.add_up(s);
         if constexpr (HAS_BLOCK_BEFORE) {
             // The plain 16-bit kernel is quicker with the order left to the assembler.
-            if constexpr (FP8 || BIAS || MASK) finish_before_waiting(softmax.sum[0] + softmax.sum[1], values);
+            if constexpr (!ROUNDED_SUMS && (FP8 || BIAS || MASK)) finish_before_waiting(softmax.sum[0] + softmax.sum[1], values);
             await_values();
             pin(s);
         }
@@ -84,17 +99,19 @@ template <bool FP8> struct Attender {
         else to_operand(weights, s);
     }
 
-    INLINE void write(const Softmax& finished, const Tile& tile) {
-        if constexpr (FP8) promoted.finish(out, finished);
-        finished.finish(call.problem, call.outputs, tile, out, tile.first_row + row_in_tile, 0, factor(2, tile));
+    INLINE void write(Softmax finished, const Tile& tile) {
+        collect_sums(finished);
+        if constexpr (FP8) promoted.finish(out(), finished);
+        finished.finish(call.problem, call.outputs, tile, out(), tile.first_row + row_in_tile, 0, factor(2, tile));
     }
 
     INLINE void finish_blocks(Place& place) {
         while (place.column > place.last_column) {
             place.column -= COLUMNS;
             step<true>(place);
-            softmax.rescale(out);
-            if constexpr (FP8) promoted.after_block(out, softmax);
+            collect_sums(softmax);
+            softmax.rescale(out());
+            if constexpr (FP8) promoted.after_block(out(), softmax);
         }
     }
 
@@ -104,7 +121,7 @@ template <bool FP8> struct Attender {
         for (TileQueue queue; queue.wait_in_warp(); queue.release_in_thread()) {
             Place place = enter(queue.current());
             softmax = Softmax();
-            clear(out);
+            if (!FP8) clear(sums);
             step<false>(place);
             while (true) {
                 finish_blocks(place);
@@ -117,8 +134,9 @@ template <bool FP8> struct Attender {
                 step<true>(place);
                 write(finished, queue.current());
                 queue.release_in_thread();
-                clear(out);
+                if (!FP8) clear(sums);
             }
+            if (CACHED) values.wait_full(), acquire_copied_rows();
             start_values();
             await_values();
             write(softmax, queue.current());
@@ -141,22 +159,36 @@ INLINE void load_queries(const HopperForward& call) {
     });
 }
 
-KERNEL(const __grid_constant__ HopperForward call) {
+#if CACHED
+using Parameters = HopperCacheForward;
+#else
+using Parameters = HopperForward;
+#endif
+
+KERNEL(const __grid_constant__ Parameters parameters) {
+    const HopperForward& call = reinterpret_cast<const HopperForward&>(parameters);
+    constexpr u32 WRITERS = CACHED ? 32 : 1;
     if (threadIdx.x == 0) {
         QueryRing::init(1, ROWS_IN_REGISTERS ? 128 : 4);
-        KeyRing::init(1, COMPUTING_WARPS);
-        ValueRing::init(1, COMPUTING_WARPS);
-        init_roles(2);
+        KeyRing::init(WRITERS, COMPUTING_WARPS);
+        ValueRing::init(WRITERS, COMPUTING_WARPS);
+        init_roles(2 * WRITERS);
     }
     __syncthreads();
     const int role = warp();
     if (role < 4) {
         become_loader();
+#if CACHED
+        if (role == 1) stream_pages<HEAD_WIDTH, HEAD_SIZE, true>(call.problem, parameters.pages, parameters.k, KeyRing());
+        else if (role == 2) stream_pages<VALUE_WIDTH, VALUE_SIZE, false>(call.problem, parameters.pages, parameters.v, ValueRing());
+        else if (role == 0 && is_elected_lane()) load_queries(call);
+#else
         if (!is_elected_lane()) return;
         if (role == 0) load_queries(call);
         else if (role == 1) stream_columns<HEAD_WIDTH, true>(call.problem, call.k, KeyRing());
         else if (role == 2 && FP8_PRODUCTS) stream_value_blocks(call.problem, call.value_blocks, ValueRing());
         else if (role == 2) stream_columns<VALUE_WIDTH, false>(call.problem, call.v, ValueRing());
+#endif
     } else {
         become_computer();
         Attender<FP8_PRODUCTS>(call, role - 4).run();

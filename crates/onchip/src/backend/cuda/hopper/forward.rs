@@ -3,10 +3,14 @@
 use onchip_plan::{Buffer, Type};
 
 use super::roles::{GROUP_ROWS, Shape, ring, shape, tile, widths};
-use crate::backend::cuda::pass::{Candidate, Job, Pass, Request, Tiling, option_registers};
+use super::wgmma;
+use crate::backend::cuda::pass::{
+    Candidate, Job, Pass, Request, Tiling, option_registers, sums_rounded_weights,
+};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::error::Result;
 use crate::spec::AttentionSpec;
+use crate::tensor::DType;
 
 const SOURCE: Source = Source { name: "hopper_forward", text: include_str!("forward.cu") };
 
@@ -43,6 +47,14 @@ const FP8_SHAPES: [Shape; 5] = [
 
 pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let spec = request.spec;
+    if spec.cached {
+        // Three computing warpgroups would leave too few registers for following a page table.
+        let packed = Request { spec: &spec.packed(true), ..*request };
+        let shapes = SHAPES.into_iter().filter(|shape| shape.groups == 2);
+        let over_cache =
+            |shape| Candidate { job: Job::HopperOverCache, ..candidate(packed.spec, shape) };
+        return Ok(vec![packed.first_fit("out", shapes.map(over_cache))?]);
+    }
     let shapes = if spec.fp8_queries { &FP8_SHAPES[..] } else { &SHAPES };
     let attend = request.first_fit("out", shapes.iter().map(|&shape| candidate(spec, shape)))?;
     if !spec.fp8_queries {
@@ -51,11 +63,16 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     Ok(vec![request.first_fit("transposed v", [transposing(spec, attend.tiling.columns)])?, attend])
 }
 
+/// See `value_blocks.cuh`.
+fn summed_width(spec: &AttentionSpec) -> usize {
+    widths(spec)[1] + 8 * usize::from(sums_rounded_weights(spec))
+}
+
 fn transposing(spec: &AttentionSpec, keys: usize) -> Candidate {
     let [_, width] = widths(spec);
     Candidate {
         source: TRANSPOSE,
-        job: Job::TransposeValues { width },
+        job: Job::TransposeValues { width: summed_width(spec) },
         tiling: Tiling { rows: keys, columns: 16, key_major: true },
         block: Block { threads: 192, resident: 1 },
         traits: "6 warps".into(),
@@ -68,7 +85,7 @@ fn transposing(spec: &AttentionSpec, keys: usize) -> Candidate {
 fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let [head_width, value_width] = widths(spec);
     let values: Type = match spec.fp8_queries {
-        true => Type::bytes((shape.columns * value_width) as u64),
+        true => Type::bytes((shape.columns * summed_width(spec)) as u64),
         false => tile(spec, shape.columns, value_width).into(),
     };
     let buffers = [
@@ -88,11 +105,18 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let weights = if spec.fp8_queries { scores / 4 } else { scores / 2 };
     let held = if shape.rows_in_registers { head_width / 4 } else { 0 };
     let registers = FIXED_REGISTERS
-        + value_width / 2
+        + summed_width(spec) / 2
         + scores
         + weights
         + held
         + option_registers(spec, scores);
-    let declarations = Declarations::default().int("PROMOTE_EVERY", PROMOTED_KEYS / shape.columns);
+    let mut declarations = Declarations::default()
+        .int("PROMOTE_EVERY", PROMOTED_KEYS / shape.columns)
+        .int("HEAD_SIZE", if spec.cached { spec.head_dim } else { head_width })
+        .int("VALUE_SIZE", if spec.cached { spec.value_dim } else { value_width })
+        .text(format_args!("#define CACHED {}", u8::from(spec.cached)));
+    if sums_rounded_weights(spec) {
+        declarations = declarations.text(wgmma::wrappers(DType::F8E4M3, summed_width(spec)));
+    }
     shape.candidate(spec, SOURCE, false, declarations, buffers, registers)
 }

@@ -12,15 +12,16 @@ template <int N> INLINE void to_fp8_operand(u32 (&operand)[N], const float (&fra
     }
 }
 
-// As `start_weighted_sum`, over a block as `transpose_values.cu` laid it out.
-template <int N, int K> INLINE void start_fp8_weighted_sum(float (&sums)[N], u32 (&weights)[K], u32 address) {
-    constexpr u32 CHUNK_BYTES = 16 * VALUE_WIDTH;
+// As `start_weighted_sum`, over a block as `transpose_values.cu` laid it out. Without `add`, the sums start
+// from 0.
+template <int N, int K> INLINE void start_fp8_weighted_sum(float (&sums)[N], u32 (&weights)[K], u32 address, bool add) {
+    constexpr u32 CHUNK_BYTES = 16 * SUMMED_WIDTH;
     constexpr u64 EIGHT_ROWS = u64(8 * 16 >> 4) << 32;
     const Descriptor block(address, CHUNK_BYTES);
     pin(sums);
     pin(weights);
     begin_product();
-    UNROLL for (int k = 0; k < K; k += 4) wgmma<false>(sums, weights + k, EIGHT_ROWS | block.low + (k / 2 * CHUNK_BYTES >> 4), true);
+    UNROLL for (int k = 0; k < K; k += 4) wgmma<false>(sums, weights + k, EIGHT_ROWS | block.low + (k / 2 * CHUNK_BYTES >> 4), add || k > 0);
     commit_product();
 }
 
@@ -31,9 +32,9 @@ template <class Stages> INLINE void stream_value_blocks(const Problem& problem, 
         for (Steps steps(problem, tile); steps.left > 0; steps.advance(tile), ring.advance()) {
             const char* source = value_block<COLUMNS>(blocks, tile.sequence, tile.head / problem.group, tile.columns, steps.block);
             ring.wait_empty();
-            ring.full().arrive_expecting(COLUMNS * VALUE_WIDTH);
+            ring.full().arrive_expecting(COLUMNS * SUMMED_WIDTH);
             asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                         ::"r"(ring.address()), "l"(source), "n"(COLUMNS * VALUE_WIDTH), "r"(ring.full().address) : "memory");
+                         ::"r"(ring.address()), "l"(source), "n"(COLUMNS * SUMMED_WIDTH), "r"(ring.full().address) : "memory");
         }
     }
 }
@@ -44,12 +45,14 @@ struct Promoted {
     static constexpr int EVERY = PROMOTE_EVERY;
     int blocks = 0;
 
+    // Whether the output in registers still counts. Once it has been moved, the next product overwrites it.
+    INLINE bool is_open() const { return blocks % EVERY != 0; }
+
     template <int N> INLINE void after_block(float (&out)[N], const Softmax& softmax) {
         if (++blocks % EVERY != 0) return;
         if (blocks > EVERY) add_to(out, softmax);
         UNROLL for (int i = 0; i < N; i += 4) own(i) = {out[i], out[i + 1], out[i + 2], out[i + 3]};
         own(N) = {softmax.reference[0], softmax.reference[1]};
-        clear(out);
     }
 
     template <int N> INLINE void finish(float (&out)[N], const Softmax& softmax) {

@@ -10,9 +10,17 @@ pub(super) use wgmma::wrappers as wgmma_wrappers;
 
 use super::pass::{Pass, Request};
 use crate::error::{Result, ensure};
-use crate::tensor::DType;
+use crate::spec::AttentionSpec;
+use crate::tensor::{DType, KvFormat};
 
 const MAX_HEAD: usize = 256;
+
+/// Whether `spec` is over a cache that this family can read.
+pub(super) fn reads_cache(spec: &AttentionSpec) -> bool {
+    spec.cached
+        && spec.kv_format == KvFormat::of(spec.dtype)
+        && !(spec.fp8_queries || spec.batch_invariant || spec.packed)
+}
 
 pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let spec = request.spec;
@@ -27,9 +35,9 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
         "the hopper family takes head sizes up to {MAX_HEAD}; larger ones need the mma family"
     );
     ensure!(
-        spec.kv_format.is_none() || spec.is_fp8_prefill(),
+        spec.kv_format.is_none() || spec.is_fp8_prefill() || reads_cache(spec),
         Unsupported,
-        "the hopper family reads no KV cache; that needs the mma family"
+        "the hopper family reads only caches in q's type, and not batch-invariantly; this needs the mma family"
     );
     if spec.backward { backward::passes(request) } else { forward::passes(request) }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use onchip_plan::{Buffer, Swizzle, Tensor, Type};
 
 use super::wgmma;
-use crate::backend::cuda::pass::{Candidate, Job, Tiling, element};
+use crate::backend::cuda::pass::{Candidate, Job, Tiling, element, sums_rounded_weights};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;
@@ -67,11 +67,11 @@ pub(super) fn tile(spec: &AttentionSpec, height: usize, width: usize) -> Tensor 
 
 impl Shape {
     /// Registers for the loading warpgroup and for each computing one, out of what the block starts with.
-    fn registers(self, packed: bool) -> (usize, usize) {
+    fn registers(self, spec: &AttentionSpec) -> (usize, usize) {
         match self.groups {
             3 => (32, 160),
-            // Finding a packed tile takes the loader more than 24.
-            _ if packed => (40, 232),
+            // Finding a packed tile, or a block of widened values, takes the loader more than 24.
+            _ if spec.packed || sums_rounded_weights(spec) => (40, 232),
             _ => (24, 240),
         }
     }
@@ -87,9 +87,9 @@ impl Shape {
     ) -> Candidate {
         let Self { groups, columns, stages, rows_in_registers } = self;
         let [head_width, value_width] = widths(spec);
-        let (loader_registers, computer_registers) = self.registers(spec.packed);
-        // With narrow heads the backward pass is short of arithmetic, not of order.
-        let takes_turns = !spec.backward || head_width > PANEL_COLUMNS;
+        let (loader_registers, computer_registers) = self.registers(spec);
+        // FP8, and the backward pass with narrow heads, are short of arithmetic, not of order.
+        let takes_turns = !spec.fp8_queries && (!spec.backward || head_width > PANEL_COLUMNS);
         buffers.extend(ring("tiles", Type::bytes(TILE_BYTES), QUEUED_TILES));
         buffers.push(Buffer::barriers("nearly_loaded", 1));
         let declarations = declarations

@@ -16,7 +16,11 @@ KERNEL(const __grid_constant__ TransposeValues call) {
         UNROLL for (int byte = 0; byte < 4; byte++) {
             const auto two = [&](int place) { return __byte_perm(fours[place], fours[place + 1], 0x40 + 0x11 * byte); };
             const auto four = [&](int place) { return __byte_perm(two(place), two(place + 2), 0x5410); };
-            reinterpret_cast<uint4*>(target)[chunk * VALUE_WIDTH + column + byte] = {four(0), four(4), four(8), four(12)};
+            reinterpret_cast<uint4*>(target)[chunk * SUMMED_WIDTH + column + byte] = {four(0), four(4), four(8), four(12)};
         }
+    }
+    constexpr u32 ONES = 0x38383838;
+    for (int item = threadIdx.x; item < ROWS / 16 * 8 && ROUNDED_SUMS; item += THREADS) {
+        reinterpret_cast<uint4*>(target)[item / 8 * SUMMED_WIDTH + VALUE_WIDTH + item % 8] = {ONES, ONES, ONES, ONES};
     }
 }

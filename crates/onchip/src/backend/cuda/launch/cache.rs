@@ -3,6 +3,7 @@
 use super::operands::{per_query, rows, strided};
 use super::problem::problem;
 use super::queue::Queue;
+use super::schedule::Offsets;
 use super::splits::{Splits, Workload};
 use crate::backend::cuda::parameters::{
     self, CacheAttention, CacheOutputs, CacheTensor, Pages, Pointer, Rotation, Strided,
@@ -47,12 +48,16 @@ pub(super) fn attend(
     let heads_per_tile = group.min(pass.tiling.rows);
     let tokens_per_tile = pass.tiling.rows / heads_per_tile;
     let offsets = match addressing.token_offsets {
-        Some(offsets) => Some([queue.indices(&offsets)?; 2]),
+        Some(offsets) => {
+            let queries = queue.indices(&offsets)?;
+            Some(Offsets { queries, keys: Strided::default(), are_lengths: true })
+        }
         None => queue.offsets(inputs)?,
     };
     let (mut schedule, slots) = queue.list_tiles(&sizes, &offsets, tokens_per_tile, false)?;
     schedule.heads = sizes.kv_heads as u32;
-    let tiles = slots.saturating_mul(sizes.kv_heads * group.div_ceil(heads_per_tile));
+    let tiles_per_group = group.div_ceil(heads_per_tile);
+    let tiles = slots.saturating_mul(sizes.kv_heads * tiles_per_group);
 
     let width = inputs.spec.value_dim.next_multiple_of(KvFormat::BLOCK);
     let out_rows = call.out.count() / inputs.spec.value_dim;
@@ -75,8 +80,6 @@ pub(super) fn attend(
         width: width as i32,
         rotated: serving.is_some_and(|serving| serving.format.is_rotated()).into(),
     };
-    // Keys that are read once should push nothing else out of L2. Asking for that costs 2% of the bandwidth,
-    // which is more than it can save on a cache several times the size of L2.
     let token_bytes =
         inputs.k.shape[3] * inputs.k.dtype.size() + inputs.v.shape[3] * inputs.v.dtype.size();
     let bytes = (sizes.batch * sizes.kv_heads).saturating_mul(sizes.keys * token_bytes);
@@ -92,8 +95,11 @@ pub(super) fn attend(
         factors: serving.map(|serving| factors(queue, serving.factors)).unwrap_or_default(),
         heads_per_tile: heads_per_tile as i32,
         tokens_per_tile: tokens_per_tile as i32,
+        tokens_per_row: (1_usize << 16).div_ceil(heads_per_tile) as i32,
+        tiles_per_group: tiles_per_group as i32,
+        tiles_per_sequence: sizes.queries.div_ceil(tokens_per_tile) as i32,
         split_keys: splits.keys as i32,
-        evicts_first: (reads_once && bytes < 5 * queue.stream.gpu.l2_bytes).into(),
+        evicts_first: (reads_once && queue.stream.gpu.should_evict_first(bytes)).into(),
         zero: Pointer::new(queue.stream.gpu.blank),
     };
     let grid = [tiles.saturating_mul(splits.count), slices];
@@ -138,7 +144,7 @@ pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {
     queue.launch(queue.kernels.support(Support::Append)?, [warps.div_ceil(WARPS), 2], &parameters)
 }
 
-fn pages(
+pub(super) fn pages(
     queue: &mut Queue<'_>,
     addressing: &Addressing,
     cache: &Operand,

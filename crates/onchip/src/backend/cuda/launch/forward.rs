@@ -1,9 +1,9 @@
 //! The steps of a forward call.
 
-use super::cache;
 use super::operands::{per_query, rows};
 use super::problem::problem;
 use super::queue::Queue;
+use super::{cache, chunk};
 use crate::backend::cuda::hopper::GROUP_ROWS;
 use crate::backend::cuda::kernels::Variant;
 use crate::backend::cuda::parameters::{
@@ -17,7 +17,14 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
     if call.out.count() == 0 {
         return Ok(());
     }
-    if let [entry @ (pass, _)] = &variant.passes[..]
+    // A variant has one or both of the two kernels that read a cache.
+    if let ([entry @ (pass, _), others @ ..], Some(serving)) = (&variant.passes[..], &call.serving)
+        && pass.job == Job::HopperOverCache
+        && (others.is_empty() || chunk::pays(call, pass, queue.stream.gpu.multiprocessors))
+    {
+        return chunk::attend(queue, pass, queue.kernels.function(entry)?, call, serving);
+    }
+    if let Some(entry @ (pass, _)) = variant.passes.last()
         && let Job::Cache { slices } = pass.job
     {
         return cache::attend(queue, pass, queue.kernels.function(entry)?, slices, call);

@@ -3,6 +3,7 @@
 mod backward;
 mod cache;
 mod ceilings;
+mod chunk;
 mod forward;
 mod merge;
 mod operands;

@@ -120,7 +120,7 @@ impl Queue<'_> {
         output.detour.as_ref().map_or(Ok(()), |(written, wanted)| self.relayout(written, wanted))
     }
 
-    fn usable_like(&mut self, operand: &Operand) -> Operand {
+    pub(super) fn usable_like(&mut self, operand: &Operand) -> Operand {
         let [batch, tokens, heads, size] = operand.shape;
         let shape = [batch, tokens, heads, whole_chunks(size, operand.dtype)];
         let mut strides = [0; 4];

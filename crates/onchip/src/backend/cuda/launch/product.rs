@@ -4,7 +4,7 @@ use super::operands::{is_usable, rows, strided};
 use super::problem::optional;
 use super::queue::{Queue, check_blocks};
 use crate::backend::cuda::kernels::Loadable;
-use crate::backend::cuda::layer::packing::{HEADER_BYTES, strip_bytes};
+use crate::backend::cuda::layer::packing::{HEADER_BYTES, STRIP, strip_bytes};
 use crate::backend::cuda::layer::{Product, ProductKernel, Right};
 use crate::backend::cuda::parameters::{
     HopperProduct, Pointer, ProductResults, Rows, TensorMap, TiledProduct,
@@ -135,7 +135,17 @@ impl ProductCall {
         };
         let (shape, tiles) = (kernel.shape, kernel.tiles(self.sizes()));
         if !shape.is_hopper() {
-            let call = TiledProduct { left: rows(&left.operand), right: right_rows, results };
+            let [batch, height, width] = self.sizes();
+            let bytes = right.map_or(width / STRIP * right_rows.token_stride as usize, |right| {
+                (width * self.depth).saturating_mul(right.operand.dtype.size())
+            });
+            let reads_once = batch == 1 && height <= shape.rows;
+            let call = TiledProduct {
+                left: rows(&left.operand),
+                right: right_rows,
+                results,
+                right_evicts_first: (reads_once && gpu.should_evict_first(bytes)).into(),
+            };
             return queue.launch(function, [tiles, 1], &call);
         }
 

@@ -13,13 +13,23 @@ use crate::tensor::Location;
 /// A section of heads gets this part of L2. Each half of the cache keeps its own copy of what is read.
 const L2_PARTS: usize = 3;
 
-/// A packed batch's offsets, on the device.
-pub(super) type DeviceOffsets = Option<[Strided; 2]>;
+/// Where a packed batch's sequences start, on the device.
+#[derive(Clone, Copy)]
+pub(super) struct Offsets {
+    /// Null if all have as many queries.
+    pub queries: Strided,
+    pub keys: Strided,
+    /// Whether `keys` are a cache's lengths instead; they are then null if it is full.
+    pub are_lengths: bool,
+}
+
+pub(super) type DeviceOffsets = Option<Offsets>;
 
 impl Queue<'_> {
     pub(super) fn offsets(&mut self, inputs: &Inputs) -> Result<DeviceOffsets> {
         let Some(offsets) = &inputs.offsets else { return Ok(None) };
-        Ok(Some([self.indices(&offsets.queries)?, self.indices(&offsets.keys)?]))
+        let (queries, keys) = (self.indices(&offsets.queries)?, self.indices(&offsets.keys)?);
+        Ok(Some(Offsets { queries, keys, are_lengths: false }))
     }
 
     /// An i32 operand of one or two axes, copied to the device if it is in host memory.
@@ -56,15 +66,16 @@ impl Queue<'_> {
     ) -> Result<(Schedule, usize)> {
         let Sizes { batch, queries, keys, .. } = *sizes;
         let tokens = if key_major { keys } else { queries };
-        let Some([query_offsets, key_offsets]) = *offsets else {
+        let Some(offsets) = offsets else {
             return Ok((Schedule::default(), tokens.div_ceil(rows) * batch));
         };
         let count = (tokens / rows + batch + STRAY_SEQUENCES).min(tokens);
         let (sequences, slots, slot_count) =
             (self.take(batch + STRAY_SEQUENCES), self.take(count), self.take(1));
         let call = ListTiles {
-            query_offsets,
-            key_offsets,
+            query_offsets: offsets.queries,
+            key_offsets: offsets.keys,
+            are_lengths: offsets.are_lengths.into(),
             batch: batch as i32,
             queries: queries as i32,
             keys: keys as i32,
@@ -97,11 +108,14 @@ impl Queue<'_> {
             gpu.l2_bytes / L2_PARTS / ((spec.head_dim + spec.value_dim) * inputs.k.dtype.size());
         let columns = if tiling.key_major { columns / group } else { columns * group };
         schedule.section_columns = columns.min(i32::MAX as usize) as i32;
-        if pass.job == Job::Hopper && tiles > gpu.multiprocessors && !self.is_dry() {
+        if matches!(pass.job, Job::Hopper | Job::HopperOverCache)
+            && tiles > gpu.multiprocessors
+            && !self.is_dry()
+        {
             schedule.counter = Pointer::new(self.stream.counter()?);
         }
         let grid = match pass.job {
-            Job::Hopper => [tiles.min(gpu.multiprocessors), 1],
+            Job::Hopper | Job::HopperOverCache => [tiles.min(gpu.multiprocessors), 1],
             Job::Mma { slices } | Job::Cache { slices } => [tiles, slices],
             Job::MmaAddingQueries { .. } | Job::TransposeValues { .. } => [tiles, 1],
             Job::BiasGradient => {

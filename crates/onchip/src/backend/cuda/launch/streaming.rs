@@ -82,15 +82,22 @@ pub(crate) fn rotate(call: &Rotate) -> Step<RotateCall> {
     let (first, second) = (call.first, call.second);
     let groups_of = |turned: Turned| turned.x.shape[2].div_ceil(Streaming::ROTATED_HEADS);
     let groups = groups_of(first) + second.map_or(0, groups_of);
-    let items = first.x.shape[0] * first.x.shape[1] * groups;
+    let (other_x, other_out) = second.map(|second| (second.x, second.out)).unzip();
+    let (pairs, widest) =
+        (call.rope.turns.len(), chunk(&first.x, [Some(first.out), other_x, other_out]));
+    let chunk = if pairs.is_multiple_of(widest) { widest } else { 1 };
+    let sizes = [first.x.shape[0], first.x.shape[1], groups, pairs / chunk];
+    let items = sizes.into_iter().fold(1, usize::saturating_mul);
     let parameters = RotateCall {
-        x: [strided(&first.x), or_null(second.map(|second| second.x))],
-        out: [strided(&first.out), or_null(second.map(|second| second.out))],
+        x: [strided(&first.x), or_null(other_x)],
+        out: [strided(&first.out), or_null(other_out)],
         positions: strided(&call.positions),
         items: items as u64,
-        groups: groups as u32,
+        sizes: sizes.map(|size| size as u64),
         wide_positions: (call.positions.dtype == DType::I64).into(),
         rope: rotation(Some(&call.rope)),
     };
-    Step { kernel: Streaming::Rotate(first.x.dtype), items, parameters }
+    let kernel =
+        Streaming::Rotate { dtype: first.x.dtype, chunk, interleaved: call.rope.interleaved };
+    Step { kernel, items, parameters }
 }

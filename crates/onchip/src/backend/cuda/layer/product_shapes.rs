@@ -5,7 +5,7 @@ use onchip_plan::{Buffer, Swizzle, Target, Tensor};
 use super::packing::{STRIP, UNIT, group_bytes};
 use super::product::{Product, Right};
 use crate::backend::cuda::hopper::{GROUP_ROWS, PANEL_COLUMNS, ring, wgmma_wrappers};
-use crate::backend::cuda::mma::{WARP_THREADS, padded_matrix};
+use crate::backend::cuda::mma::{LINE_BYTES, WARP_THREADS};
 use crate::backend::cuda::parameters::type_code;
 use crate::backend::cuda::pass::{CHUNK_BYTES, element};
 use crate::backend::cuda::program::{Block, Declarations, Program, Source, fit_block};
@@ -37,7 +37,7 @@ const fn shape(family: &'static str, rows: usize, columns: usize, cluster: usize
     Shape { family, rows, columns, depth: 0, cluster, rate: 0.0 }
 }
 
-const SHAPES: [Shape; 15] = [
+const SHAPES: [Shape; 14] = [
     shape("hopper", 128, 256, 2),
     shape("hopper", 128, 256, 1),
     shape("hopper", 128, 128, 2),
@@ -50,7 +50,6 @@ const SHAPES: [Shape; 15] = [
     shape("mma", 64, 32, 1),
     shape("mma", 32, 128, 1),
     shape("mma", 32, 32, 1),
-    shape("mma", 16, 128, 1),
     shape("mma", 16, 64, 1),
     shape("mma", 16, 32, 1),
 ];
@@ -189,17 +188,18 @@ fn hopper(&product: &Product, shape: Shape) -> Result<Build, String> {
 
 fn tiled(&product: &Product, shape: Shape) -> Result<Build, String> {
     let Shape { rows, columns, .. } = shape;
-    let (wide, warps) = (product.dtype == DType::F32, product.tiles.warps.unwrap_or(8));
+    let wide = product.dtype == DType::F32;
     let (step, group, bits) = match product.right {
         Right::Dense { dtype, .. } => (if wide { 8 } else { 16 }, 1, dtype.bits()),
         Right::Quantized(format) => (UNIT, format.group_size(), format.bits()),
     };
     let quantized = group > 1;
-    // A stage brings in about this much of the right operand; more where reading it is all the work.
-    let stage_bits = 8 * if rows <= 32 && !quantized { 16 << 10 } else { 8 << 10 };
-    let usual_depth = (stage_bits / (columns.max(2 * rows * usize::from(quantized)) * bits))
-        .next_power_of_two()
-        .min(512);
+    // These two are quicker with fewer warps that each have more to do.
+    let few_warps = !wide && (rows, columns) == if quantized { (16, 64) } else { (128, 128) };
+    let warps = product.tiles.warps.unwrap_or(if few_warps { 4 } else { 8 });
+    // A stage brings in about 16 KiB of the right operand, and no more of the left.
+    let widest_bits = (columns * bits).max(rows * product.dtype.bits());
+    let usual_depth = ((8 << 14) / widest_bits).next_power_of_two().min(512);
     let arrange = |&(height, width): &(usize, usize)| {
         let members = rows / height * (columns / width);
         let divides = rows.is_multiple_of(height)
@@ -209,7 +209,8 @@ fn tiled(&product: &Product, shape: Shape) -> Result<Build, String> {
             + if quantized && wide { 2 * height } else { height / 2 + usize::from(wide) * width };
         let teams = divides.then(|| warps / members)?;
         let grain = if group.is_multiple_of(teams * step) { group } else { teams * step };
-        let depth = product.tiles.depth.unwrap_or(usual_depth.next_multiple_of(grain));
+        let depth =
+            product.tiles.depth.unwrap_or(usual_depth.min(64 * teams).next_multiple_of(grain));
         let whole = depth.is_multiple_of(teams * step) && depth.is_multiple_of(group);
         (whole && held + 48 <= registers(warps, 1)).then_some((height, width, teams, depth, held))
     };
@@ -222,22 +223,17 @@ fn tiled(&product: &Product, shape: Shape) -> Result<Build, String> {
         ))?;
 
     let buffers = move |stages: usize| {
-        let operand = |name, dtype, outer, depth_major| match depth_major {
-            true => padded_matrix(name, dtype, depth, outer),
-            false => padded_matrix(name, dtype, outer, depth),
+        let right_bytes = match product.right {
+            Right::Dense { dtype, .. } => columns * depth * dtype.size(),
+            Right::Quantized(format) => columns / STRIP * (depth / group) * group_bytes(format),
         };
-        let right = match product.right {
-            Right::Dense { dtype, depth_major } => operand("right", dtype, columns, depth_major),
-            Right::Quantized(format) => {
-                let bytes = columns / STRIP * (depth / group) * group_bytes(format);
-                Buffer::bytes("right", bytes as u64).align(CHUNK_BYTES as u64)
-            }
+        let staged = |name, bytes: usize| {
+            Buffer::bytes(name, bytes as u64).align(LINE_BYTES).stages(stages as u64).live(0..1)
         };
-        let left = operand("left", product.dtype, rows, product.left_depth_major);
         let sums = Buffer::bytes("team_sums", (rows * (columns + 8) * size_of::<f32>()) as u64);
         vec![
-            left.stages(stages as u64).live(0..1),
-            right.stages(stages as u64).live(0..1),
+            staged("left", rows * depth * product.dtype.size()),
+            staged("right", right_bytes),
             sums.align(CHUNK_BYTES as u64).stages(teams as u64).live(1..2),
         ]
     };

@@ -39,24 +39,28 @@ pub(crate) enum Streaming {
         chunk: usize,
         function: Function,
     },
-    Rotate(DType),
+    Rotate {
+        dtype: DType,
+        chunk: usize,
+        interleaved: bool,
+    },
 }
 
 impl Streaming {
-    /// The heads that a warp turns.
-    pub const ROTATED_HEADS: usize = 8;
+    /// The heads that a thread turns.
+    pub const ROTATED_HEADS: usize = 4;
 
     /// The fewest threads that hold a row in their registers, or else the most that there can be.
     pub fn row_threads(columns: usize, chunk: usize) -> usize {
         columns.div_ceil(chunk * held_in_row(chunk)).next_power_of_two().clamp(4, MOST_ROW_THREADS)
     }
 
-    /// The rows, chunks or groups of heads that a block takes.
+    /// The rows or chunks that a block takes.
     pub fn items_per_block(self) -> usize {
         match self {
             Self::Rows { row_threads, .. } => self.threads() / row_threads,
             Self::Elementwise { chunk, .. } => THREADS * held_of_elements(chunk),
-            Self::Rotate(_) => THREADS / WARP_THREADS,
+            Self::Rotate { .. } => THREADS,
         }
     }
 
@@ -80,7 +84,7 @@ impl Streaming {
             Self::Elementwise { dtype, chunk, function } => {
                 format!("{function:?} {dtype} ({chunk} at a time)").to_lowercase()
             }
-            Self::Rotate(dtype) => format!("rope {dtype}"),
+            Self::Rotate { dtype, chunk, .. } => format!("rope {dtype} ({chunk} at a time)"),
         }
     }
 
@@ -113,8 +117,9 @@ impl Streaming {
                     named.int("FUNCTION", function as i32).int("HELD", held_of_elements(chunk));
                 (ELEMENTWISE, declarations, Vec::new())
             }
-            Self::Rotate(dtype) => {
-                (ROTATE, typed(dtype, 1).int("HEADS", Self::ROTATED_HEADS), Vec::new())
+            Self::Rotate { dtype, chunk, interleaved } => {
+                let declarations = typed(dtype, chunk).flag("INTERLEAVED", interleaved);
+                (ROTATE, declarations.int("HEADS", Self::ROTATED_HEADS), Vec::new())
             }
         };
         Program::planned(source, self.threads(), &declarations, buffers, target)

@@ -46,7 +46,7 @@ fn tiles_follow_the_sizes() {
     assert_eq!(shape(plain, 8192, 8192), ("hopper", 128, 256));
     assert_eq!(shape(plain, 1024, 2048), ("hopper", 128, 128));
     assert_eq!(shape(plain, 1, 4096), ("mma", 16, 32));
-    assert_eq!(shape(int4, 16, 14336), ("mma", 16, 128));
+    assert_eq!(shape(int4, 16, 14336), ("mma", 16, 64));
     assert_eq!(shape(int4, 4096, 4096).0, "hopper");
 }
 
@@ -106,7 +106,7 @@ fn the_common_kernels_do_not_spill() {
         rows(F32, 1, 512, None),
         Streaming::Elementwise { dtype: BF16, chunk: 8, function: Function::SwiGlu },
         Streaming::Elementwise { dtype: F32, chunk: 1, function: Function::Add },
-        Streaming::Rotate(BF16),
+        Streaming::Rotate { dtype: BF16, chunk: 8, interleaved: false },
     ];
     programs.extend(others.map(|x| (x.name(), "sm_90", x.program(&target("sm_90")).unwrap())));
     let fault = |(name, chip, program): (String, &str, Program)| match program

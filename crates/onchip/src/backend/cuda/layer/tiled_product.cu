@@ -3,19 +3,20 @@
 // Where a tile is small, TEAMS of warps share each stage's depth, and their sums meet in shared memory.
 #include "matrices.cuh"
 #include "results.cuh"
+#include "swizzled.cuh"
 #include "weights.cuh"
 
 constexpr int TEAM_WARPS = ROWS / WARP_ROWS * (COLUMNS / WARP_COLUMNS), TEAM_DEPTH = DEPTH / TEAMS;
 constexpr int STRIP_BYTES = DEPTH / GROUP * GROUP_BYTES;
 
-using Left = Matrix<LEFT_DEPTH_MAJOR ? ROWS : DEPTH, LEFT_DEPTH_MAJOR>;
-using Right = Matrix<RIGHT_DEPTH_MAJOR ? COLUMNS : DEPTH, RIGHT_DEPTH_MAJOR, RIGHT_DTYPE>;
+using Left = Swizzled<LEFT_DEPTH_MAJOR ? ROWS : DEPTH, LEFT_DEPTH_MAJOR>;
+using Right = Swizzled<RIGHT_DEPTH_MAJOR ? COLUMNS : DEPTH, RIGHT_DEPTH_MAJOR, RIGHT_DTYPE>;
 using Sums = float[WARP_ROWS / 16][WARP_COLUMNS / 2];
 
 // Starts copying HEIGHT rows of BYTES, of which the source has `rows` of `bytes`. Past those a sum needs zeros
 // along the depth. The other way nothing is needed, since those results are not kept.
-template <int HEIGHT, int BYTES, int ROW_BYTES, bool DEPTH_MAJOR>
-INLINE void start_copy(u32 offset, const char* source, i64 stride, int rows, i64 bytes) {
+template <int HEIGHT, int BYTES, bool SWIZZLED, bool DEPTH_MAJOR>
+INLINE void start_copy(u32 offset, const char* source, i64 stride, int rows, i64 bytes, const Copier& copier) {
     constexpr u32 CHUNKS = BYTES / CHUNK_BYTES;
     constexpr bool REGULAR = THREADS % CHUNKS == 0;
     const int own_row = threadIdx.x / CHUNKS, own_byte = threadIdx.x % CHUNKS * CHUNK_BYTES, end = min(bytes, i64(BYTES));
@@ -23,22 +24,21 @@ INLINE void start_copy(u32 offset, const char* source, i64 stride, int rows, i64
         const int row = REGULAR ? own_row + start / CHUNKS : (start + threadIdx.x) / CHUNKS;
         const int byte = REGULAR ? own_byte : (start + threadIdx.x) % CHUNKS * CHUNK_BYTES;
         const bool wanted = (start + THREADS <= HEIGHT * CHUNKS || row < HEIGHT) && (DEPTH_MAJOR ? byte < end : row < rows);
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
-                     ::"r"(shared_address(offset + row * ROW_BYTES + byte)), "l"(source + row * stride + byte),
-                     "r"((DEPTH_MAJOR ? row < rows : byte < end) ? CHUNK_BYTES : 0), "r"(int(wanted)) : "memory");
+        copier.start<CHUNK_BYTES>(offset + (SWIZZLED ? swizzle<BYTES>(row, byte) : (start + threadIdx.x) * CHUNK_BYTES),
+                                  source + row * stride + byte, (DEPTH_MAJOR ? row < rows : byte < end) ? CHUNK_BYTES : 0, wanted);
     }
 }
 
 // The same for OUTER rows or columns of an operand, from `first` of its `count` and from `depth` on.
 template <int OUTER, int WIDTH, bool DEPTH_MAJOR, int TYPE>
-INLINE void start_copy(Matrix<WIDTH, DEPTH_MAJOR, TYPE> target, const Rows& source, const Place& place, int first, int count,
-                       int depth, int depths) {
+INLINE void start_copy(Swizzled<WIDTH, DEPTH_MAJOR, TYPE> target, const Rows& source, const Place& place, int first, int count,
+                       int depth, int depths, const Copier& copier) {
     constexpr int BYTES = decltype(target)::BYTES;
     const int row = DEPTH_MAJOR ? depth : first, rows = DEPTH_MAJOR ? depths : count;
     const int column = DEPTH_MAJOR ? first : depth, columns = DEPTH_MAJOR ? count : depths;
-    start_copy<DEPTH_MAJOR ? DEPTH : OUTER, WIDTH * BYTES, decltype(target)::ROW_BYTES, DEPTH_MAJOR>(
+    start_copy<DEPTH_MAJOR ? DEPTH : OUTER, WIDTH * BYTES, true, DEPTH_MAJOR>(
         target.offset, row_address(source, place.outer, row, place.inner) + i64(column) * BYTES, source.token_stride, rows - row,
-        i64(columns - column) * BYTES);
+        i64(columns - column) * BYTES, copier);
 }
 
 INLINE Left left_at(int stage) { return {LEFT_OFFSET + stage * LEFT_STAGE_STRIDE}; }
@@ -46,16 +46,17 @@ INLINE Right right_at(int stage) { return {RIGHT_OFFSET + stage * RIGHT_STAGE_ST
 
 INLINE void start_stage(const TiledProduct& call, const Place& place, int stage, int depth) {
     const ProductResults& results = call.results;
+    const Copier copier(call.right_evicts_first);
     if (depth < results.depth) {
         if constexpr (QUANTIZED) {
             const int strip = place.column / STRIP, group = depth / GROUP;
-            start_copy<COLUMNS / STRIP, STRIP_BYTES, STRIP_BYTES, false>(
+            start_copy<COLUMNS / STRIP, STRIP_BYTES, false, false>(
                 right_at(stage).offset, row_address(call.right, 0, strip, 0) + i64(group) * GROUP_BYTES, call.right.token_stride,
-                divide_up(results.columns, STRIP) - strip, call.right.token_stride - i64(group) * GROUP_BYTES);
+                divide_up(results.columns, STRIP) - strip, call.right.token_stride - i64(group) * GROUP_BYTES, copier);
         } else {
-            start_copy<COLUMNS>(right_at(stage), call.right, place, place.column, results.columns, depth, results.depth);
+            start_copy<COLUMNS>(right_at(stage), call.right, place, place.column, results.columns, depth, results.depth, copier);
         }
-        start_copy<ROWS>(left_at(stage), call.left, place, place.row, results.rows, depth, results.depth);
+        start_copy<ROWS>(left_at(stage), call.left, place, place.row, results.rows, depth, results.depth, Copier(call.right_evicts_first, false));
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -67,7 +68,7 @@ constexpr int PARTS = DTYPE == F32 ? 3 : 1;
 INLINE void load_parts(u32 (&parts)[PARTS][4], const Left& left, int row, int depth) {
     if (DTYPE != F32) return left.load<true>(parts[0], row, depth);
     UNROLL for (int i = 0; i < 4; i++) {
-        float2 rest = *shared_pointer<float2>(left.from(row + lane_row() + i % 2 * 8, depth + lane_column() + i / 2 * 8).offset);
+        float2 rest = *shared_pointer<float2>(left.at(row + lane_row() + i % 2 * 8, depth + lane_column() + i / 2 * 8));
         UNROLL for (int part = PARTS - 1; part >= 0; part--) {
             const u32 pair = parts[part][i] = __byte_perm(__float_as_uint(rest.x), __float_as_uint(rest.y), 0x7632);
             const auto less = [&](float whole, bool high) { return fabsf(whole) == INF ? 0.f : whole - widen_half(pair, high, BF16); };

@@ -7,15 +7,14 @@ constexpr int CHUNK_BYTES = 16, CHUNK = CHUNK_BYTES / ELEMENT_BYTES;
 
 // Rows of WIDTH elements, each followed by a spare chunk that puts the next row on other banks.
 // As an operand it is indexed by (outer, depth), which a DEPTH_MAJOR matrix stores the other way round.
-// Only an f32 kernel may read a matrix of another TYPE than its own.
-template <int WIDTH, bool DEPTH_MAJOR = false, int TYPE = DTYPE> struct Matrix {
-    static constexpr u32 BYTES = TYPE == F32 ? 4 : 2, ROW_BYTES = WIDTH * BYTES + CHUNK_BYTES;
+template <int WIDTH, bool DEPTH_MAJOR = false> struct Matrix {
+    static constexpr u32 ROW_BYTES = WIDTH * ELEMENT_BYTES + CHUNK_BYTES;
     u32 offset;
 
-    INLINE Matrix<WIDTH, !DEPTH_MAJOR, TYPE> transposed() const { return {offset}; }
+    INLINE Matrix<WIDTH, !DEPTH_MAJOR> transposed() const { return {offset}; }
 
     INLINE Matrix from(int outer, int depth = 0) const {
-        return {offset + (DEPTH_MAJOR ? depth : outer) * ROW_BYTES + (DEPTH_MAJOR ? outer : depth) * BYTES};
+        return {offset + (DEPTH_MAJOR ? depth : outer) * ROW_BYTES + (DEPTH_MAJOR ? outer : depth) * ELEMENT_BYTES};
     }
 
     // The 16 x 16 elements at a corner, in the order that the left or right operand of `mma` has them.
@@ -25,13 +24,10 @@ template <int WIDTH, bool DEPTH_MAJOR = false, int TYPE = DTYPE> struct Matrix {
         load_blocks<DEPTH_MAJOR>(blocks, shared_address(Matrix{own}.from(outer, depth).offset));
     }
 
-    // Four elements along the depth.
+    // Four f32 elements along the depth.
     INLINE float4 load_four(int outer, int depth) const {
-        if constexpr (!DEPTH_MAJOR && TYPE == F32) return *shared_pointer<float4>(from(outer, depth).offset);
-        const auto one = [&](int i) {
-            const u32 place = from(outer, depth + i).offset;
-            return TYPE == F32 ? *shared_pointer<float>(place) : widen(*shared_pointer<u16>(place), TYPE);
-        };
+        if constexpr (!DEPTH_MAJOR) return *shared_pointer<float4>(from(outer, depth).offset);
+        const auto one = [&](int i) { return *shared_pointer<float>(from(outer, depth + i).offset); };
         return {one(0), one(1), one(2), one(3)};
     }
 

@@ -5,7 +5,7 @@ mod forward;
 mod matrices;
 
 pub(super) use backward::bias_gradient;
-pub(super) use matrices::{MAX_REGISTERS, WARP_THREADS, matrix, padded_matrix, width};
+pub(super) use matrices::{LINE_BYTES, MAX_REGISTERS, WARP_THREADS, matrix, width};
 
 use super::pass::{Pass, Request};
 use crate::error::Result;

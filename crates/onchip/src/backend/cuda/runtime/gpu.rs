@@ -166,6 +166,12 @@ impl Gpu {
         }
     }
 
+    /// Whether so many bytes, each read once, should be the first to leave L2. Asking for that costs 2% of the
+    /// bandwidth, which is more than it can save on several times the size of L2.
+    pub fn should_evict_first(&self, bytes: usize) -> bool {
+        bytes < 6 * self.l2_bytes
+    }
+
     /// Keeps whatever allocation holds `address` until [`unpin`](Self::unpin).
     pub(super) fn pin(&self, address: u64) {
         self.pins().pin(address);

@@ -9,11 +9,13 @@ constexpr int LENGTH_CLASSES = 33;
 
 INLINE int2 higher(int2 a, int2 b) { return {max(a.x, b.x), max(a.y, b.y)}; }
 
+INLINE int read_clamped(const Strided& numbers, int index, int most) {
+    return min(max(*reinterpret_cast<const int*>(element_address(numbers, 0, 0, 0, index)), 0), most);
+}
+
 INLINE int2 offsets_at(const ListTiles& call, int index) {
-    const auto read = [&](const Strided& offsets, int tokens) {
-        return min(max(*reinterpret_cast<const int*>(element_address(offsets, 0, 0, 0, index)), 0), tokens);
-    };
-    return {read(call.query_offsets, call.queries), read(call.key_offsets, call.keys)};
+    return {call.query_offsets.first ? read_clamped(call.query_offsets, index, call.queries) : call.queries / max(call.batch, 1) * index,
+            call.are_lengths ? 0 : read_clamped(call.key_offsets, index, call.keys)};
 }
 
 // Each thread takes a run of sequences, and starts from the highest offsets before it.
@@ -31,7 +33,8 @@ INLINE void list_sequences(const ListTiles& call) {
     for (int thread = 0; thread < threadIdx.x && thread * run < call.batch; thread++) highest = higher(highest, peaks[thread]);
     for (int index = first; index < end; index++) {
         const int2 next = higher(highest, offsets_at(call, index + 1));
-        call.sequences[index] = {highest.x, next.x - highest.x, highest.y, next.y - highest.y};
+        const int keys = !call.are_lengths ? next.y - highest.y : call.key_offsets.first ? read_clamped(call.key_offsets, index, call.keys) : call.keys;
+        call.sequences[index] = {highest.x, next.x - highest.x, highest.y, keys};
         highest = next;
     }
     if (threadIdx.x == THREADS - 1) {

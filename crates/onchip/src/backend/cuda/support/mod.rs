@@ -21,6 +21,7 @@ pub(crate) enum Support {
     Merge,
     JoinSplits,
     Append,
+    TurnQueries,
     Ceiling(DType),
 }
 
@@ -38,6 +39,7 @@ impl Support {
             (Self::ListTiles, spec.packed || spec.cached),
             (Self::JoinSplits, spec.kv_format.is_some() || spec.decode_rows.is_some()),
             (Self::Append, spec.cached),
+            (Self::TurnQueries, spec.cached && spec.decode_rows.is_none()),
             (Self::RowStatistics, spec.backward),
             (Self::SinkGradient, spec.backward),
         ];
@@ -61,6 +63,7 @@ impl Support {
             Self::Merge => (source!("merge"), vec![]),
             Self::JoinSplits => (source!("join_splits"), vec![]),
             Self::Append => (source!("append"), vec![]),
+            Self::TurnQueries => (source!("turn_queries"), vec![]),
             Self::Ceiling(dtype) => {
                 let ceiling = CeilingLoop::new(dtype, target);
                 declarations = ceiling.declarations();
@@ -128,6 +131,7 @@ mod tests {
             Support::Merge,
             Support::JoinSplits,
             Support::Append,
+            Support::TurnQueries,
             Support::Ceiling(DType::BF16),
             Support::Ceiling(DType::F32),
         ];
