@@ -1,4 +1,4 @@
-"""Measures what each KV format costs in accuracy on a language model's own activations.
+"""Measures what KV formats and integer products cost in accuracy on a model's own activations.
 
 The model reads a text in float32. Each layer's queries, keys (after RoPE) and values then go
 through an `onchip.KvCache`, and the output is compared with float64 attention on the originals.
@@ -20,7 +20,9 @@ import onchip
 
 FORMATS = ("f32", "f16", "bf16", "int16", "int8", "fp8", "fp8-e5m2", "int4")
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-INT8_BOUND = 0.02
+COMPUTE = "compute"
+"""Stands among the formats for ``compute="int8"`` on the tensors themselves."""
+BOUNDS = {"int8": 0.02, COMPUTE: 0.04}
 
 
 class Layer(NamedTuple):
@@ -68,13 +70,19 @@ def record(name: str, text: str, tokens: int) -> list[Layer]:
 def error(layer: Layer, format: str, dtype: torch.dtype, device: str) -> float:
     """The relative L2 error of the output, with that of rounding every tensor to `dtype`."""
     q, k, v = (x.to(device, dtype) for x in (layer.q, layer.k, layer.v))
+    if format == COMPUTE:
+        out = onchip.attention(q, k, v, causal=True, scale=layer.scale, compute="int8")
+        return distance(out, layer)
     _, tokens, kv_heads, head_dim = k.shape
     cache = onchip.KvCache(
         format, kv_heads, head_dim, value_dim=v.shape[3], pages=tokens // 16 + 1, device=device
     )
     sequence = cache.add_sequence()
     cache.append(sequence, k, v)
-    out = cache.attention(sequence, q, causal=True, scale=layer.scale)
+    return distance(cache.attention(sequence, q, causal=True, scale=layer.scale), layer)
+
+
+def distance(out: Tensor, layer: Layer) -> float:
     return float((out.cpu().double() - layer.exact).norm() / layer.exact.norm())
 
 
@@ -85,7 +93,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of q, k, v and the output")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--formats", nargs="+", choices=(*FORMATS, COMPUTE), default=FORMATS)
     args = parser.parse_args()
 
     def row(label: object, cells: list[str]) -> None:
@@ -101,8 +109,9 @@ def main() -> None:
         row(index, [f"{column[-1]:.2e}" for column in errors.values()])
     for label, summary in (("mean", statistics.fmean), ("worst", max)):
         row(label, [f"{summary(column):.2e}" for column in errors.values()])
-    if not all(found <= INT8_BOUND for found in errors.get("int8", [])):
-        raise SystemExit(f"int8 is off by more than {INT8_BOUND} in some layer")
+    for format, bound in BOUNDS.items():
+        if not all(found <= bound for found in errors.get(format, [])):
+            raise SystemExit(f"{format} is off by more than {bound} in some layer")
 
 
 if __name__ == "__main__":

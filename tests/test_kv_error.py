@@ -16,3 +16,4 @@ def test_the_error_follows_the_precision_of_the_format():
     assert errors == sorted(set(errors))
     assert errors[0] < 1e-6
     assert errors[-1] < 0.2
+    assert 0.002 < kv_error.error(layer, kv_error.COMPUTE, torch.float32, "cpu") < 0.02

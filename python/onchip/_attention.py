@@ -9,7 +9,7 @@ from . import _calls, _offsets, _serving
 from ._arrays import find_library, library_of, require
 from ._arrays.base import Library
 from ._devices import NO_LIMITS, current_limits
-from ._options import Options, flag, is_top_left, number, seed_value, window_sides
+from ._options import Options, flag, is_int8, is_top_left, number, seed_value, window_sides
 from ._rope import Rope
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class _Keywords(TypedDict, total=False):
     out_dtype: Any
     deterministic: bool
     batch_invariant: bool
+    compute: Literal["float", "int8"]
     device: Any
 
 
@@ -86,6 +87,7 @@ def attention(
     out_dtype: Any = None,
     deterministic: bool = False,
     batch_invariant: bool = False,
+    compute: Literal["float", "int8"] = "float",
     return_lse: bool = False,
     device: Any = None,
 ) -> Any:
@@ -93,7 +95,8 @@ def attention(
 
     A score is ``scale * q.k``, then capped, plus the bias, minus the ALiBi term; then the masks
     apply. A query that sees no key gets an output of 0 and a log-sum-exp of -inf (or its sink).
-    Caches, FP8, `rope`, the three scales and `batch_invariant` are for inference, with no gradient.
+    Caches, FP8, `rope`, the three scales, `batch_invariant` and int8 are for inference, with no
+    gradient.
 
     Args:
         q: ``[batch, queries, heads, head_dim]`` in float32, float16, bfloat16 or E4M3.
@@ -130,6 +133,8 @@ def attention(
         deterministic: Makes the backward pass give the same bits every time, as the forward does.
         batch_invariant: Gives each token the same bits whatever shares its batch and, over a
             cache, whatever the page size. It costs some speed.
+        compute: ``"int8"`` rounds `q`, `k`, `v` and the weights to 8 bits during the call, and
+            multiplies them as integers. It runs on a CPU, and is off by a percent or two.
         return_lse: Also returns the natural log-sum-exp, float32 ``[batch, heads, queries]``.
         device: Sends host arrays to ``"cuda[:N]"``, ``"wgpu[:N]"`` or ``"auto"``, and results back.
 
@@ -151,6 +156,8 @@ def attention(
     if batch_invariant is not False:
         batch_invariant = flag("batch_invariant", batch_invariant)
         serving |= batch_invariant
+    if type(compute) is not str or compute != "float":
+        serving |= is_int8(compute)
     if type(dropout) is not float:
         dropout = number("dropout", dropout)
     stored_seed = None
@@ -188,7 +195,7 @@ def attention(
         if scored or scaled:
             floats += bias, alibi_slopes, sinks, q_scale, k_scale, v_scale
         addressing = page_table, kv_lengths, query_offsets, key_offsets
-        keywords = rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype
+        keywords = rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype, compute == "int8"
         arguments = library, (q, k, v, extras), addressing, keywords, options, placement, return_lse
         results = _serving.infer(library, _serving.attention, floats, arguments, "attention")
     else:

@@ -10,7 +10,7 @@ _Options: TypeAlias = tuple[
 ]
 _Stored: TypeAlias = tuple[_Raw, tuple[_Raw, int] | None]
 _Addressing: TypeAlias = tuple[_Raw | None, _Raw | None, _Raw | None]
-_Modifiers: TypeAlias = tuple[Rope | None, bool, _Raw | None, _Raw | None, _Raw | None]
+_Modifiers: TypeAlias = tuple[Rope | None, bool, bool, _Raw | None, _Raw | None, _Raw | None]
 _Tiles: TypeAlias = Sequence[int] | None
 _Parts: TypeAlias = tuple[bytes, bytes, bytes | None, float]
 

@@ -73,6 +73,12 @@ def is_top_left(align: Any) -> bool:
     return spelling == "top-left"
 
 
+def is_int8(compute: Any) -> bool:
+    if not isinstance(compute, str) or compute not in ("float", "int8"):
+        raise ValueError(f"compute is {_brief(compute)}; give 'float' or 'int8'")
+    return compute == "int8"
+
+
 def window_sides(window: Any) -> Window:
     try:
         left, right = window

@@ -111,8 +111,8 @@ def infer(
         return untraced(infer, function, arrays, arguments, operator)
     if is_tracked(arrays):
         raise UnsupportedError(
-            "a tensor requires a gradient, but KV caches, scales, rope= and batch_invariant are "
-            "for inference and give none; call under torch.no_grad(), or detach it"
+            "a tensor requires a gradient, but KV caches, scales, rope=, int8 and batch_invariant "
+            "are for inference and give none; call under torch.no_grad(), or detach it"
         )
     if not compiling:
         if _is_any_autocast_enabled() and operator == "attention":

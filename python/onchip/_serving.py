@@ -94,7 +94,7 @@ def attention(
     library: Library,
     arrays: tuple[Any, Any, Any, Extras | None],
     addressing: tuple[Any, Any, Any, Any],
-    keywords: tuple[Any, bool, Any, Any, Any, Any],
+    keywords: tuple[Any, bool, Any, Any, Any, Any, bool],
     options: Options,
     placement: Placement,
     with_lse: bool,
@@ -102,10 +102,10 @@ def attention(
     """As `_calls.attention`.
 
     `addressing` is a cache's table, its lengths and both offsets. `keywords` is RoPE, batch
-    invariance, the scales and the out type.
+    invariance, the scales, the out type and whether the products are of integers.
     """
     q, k, v, extras = arrays
-    rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype = keywords
+    rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype, int8 = keywords
     first = library.describe("q", q)
     shape = tuple(first[SHAPE])
     scales: tuple[Raw | None, Raw | None, Raw | None] = None, None, None
@@ -142,7 +142,7 @@ def attention(
     out = library.empty(first, shape[:-1] + value_dim, dtype)
     lse = library.empty(first, _calls.lse_shape(shape), "f32") if with_lse else None
     described = extras and _calls.describe_extras(library, _offsets.within(library, extras))
-    modifiers = None if rope is None else native_rope(rope), batch_invariant, *scales
+    modifiers = None if rope is None else native_rope(rope), batch_invariant, int8, *scales
     _calls.last_report = serve(queue, inputs, described, options, modifiers, (out, lse))
     return library.deliver(out), lse and library.deliver(lse)
 

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use onchip::DType;
+use onchip::{Compute, DType};
 
 use crate::layer::{Layer, Operation};
 use crate::number::{is_fp8, precision, round, ulp};
 use crate::problem::Problem;
 use crate::reference::{self, Exact, Output, Plain};
+use crate::serving::Serving;
 use crate::tensor::Tensor;
 
 /// The f64 results of a call, each with its tolerance.
@@ -69,7 +70,8 @@ impl Expected {
     }
 
     pub(crate) fn against(problem: &Problem, plain: Plain) -> Self {
-        if let Some(serving) = &problem.serving {
+        let rounded = (problem.options.compute == Compute::Int8).then(Serving::default);
+        if let Some(serving) = problem.serving.as_ref().or(rounded.as_ref()) {
             let plain = Plain { fp8_weights: is_fp8(problem.q.dtype), ..plain };
             return Self::against(&reference::dequantised(problem, serving), plain);
         }

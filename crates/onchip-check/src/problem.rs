@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use onchip::{Align, Attention, DType};
+use onchip::{Align, Attention, Compute, DType};
 
 use crate::number::is_fp8;
 use crate::serving::Serving;
@@ -28,6 +28,8 @@ pub struct Options {
     pub deterministic: bool,
     /// Asks for the same bits in any batch.
     pub batch_invariant: bool,
+    /// How the products are computed.
+    pub compute: Compute,
 }
 
 impl Options {
@@ -38,6 +40,7 @@ impl Options {
             .align(self.align)
             .window(self.window.0, self.window.1)
             .batch_invariant(self.batch_invariant)
+            .compute(self.compute)
             .deterministic(self.deterministic);
         let call = self.scale.map_or(call, |scale| call.scale(scale));
         let call = self.softcap.map_or(call, |softcap| call.softcap(softcap));
@@ -93,6 +96,10 @@ pub struct Problem {
     pub options: Options,
     /// What rounding to their type took from dequantised q, k and v. Only f64 arithmetic adds it back.
     pub(crate) remainders: [Vec<f32>; 3],
+    /// Of the call's own queries, which those of a dequantised problem may outgrow.
+    pub(crate) head_dim: usize,
+    /// If the values were rounded to integers, the step of each head of each token.
+    pub(crate) value_steps: Vec<f32>,
 }
 
 /// A batch entry or packed sequence. Its tokens count through all of q, and all of k.
@@ -107,6 +114,8 @@ impl Problem {
     /// Plain forward attention.
     pub fn new(q: Tensor, k: Tensor, v: Tensor) -> Self {
         Self {
+            head_dim: q.axes()[3],
+            value_steps: Vec::new(),
             q,
             k,
             v,

@@ -3,8 +3,10 @@
 
 use core::ops::Range;
 
-use crate::attention::{backward, bias_gradient, forward, merge, residuals};
+use crate::attention::forward::{self, Ending};
+use crate::attention::{backward, bias_gradient, int8, merge, residuals};
 use crate::cache::append;
+use crate::integers::with_dots;
 use crate::simd::{self, Simd};
 use crate::{
     BiasPatch, Block, Gradients, KvMut, NewTokens, Outputs, Partial, Sequence, Tensor, TensorMut,
@@ -117,7 +119,20 @@ impl Kernels {
         outputs: &Outputs<'_>,
         scratch: &mut [f32],
     ) {
-        dispatch!(self, |s| forward::run(s, sequence, tiling, block, outputs, scratch));
+        self.attend((sequence, tiling, block), Ending::Outputs(outputs), scratch);
+    }
+
+    #[inline]
+    fn attend(
+        self,
+        work: (&Sequence<'_>, &Tiling, &Block),
+        ending: Ending<'_>,
+        scratch: &mut [f32],
+    ) {
+        match work.0.int8 {
+            Some(dots) => with_dots!(dots, |d| int8::run(d, work, ending, scratch)),
+            None => dispatch!(self, |s| forward::run(s, work, ending, scratch)),
+        }
     }
 
     /// [`forward`](Self::forward) for a block that has only a share of the keys. It writes its rows of
@@ -130,7 +145,11 @@ impl Kernels {
         share: (&TensorMut<'_>, usize),
         scratch: &mut [f32],
     ) {
-        dispatch!(self, |s| forward::run_share(s, sequence, tiling, block, share, scratch));
+        self.attend(
+            (sequence, tiling, block),
+            Ending::Share { shares: share.0, share: share.1 },
+            scratch,
+        );
     }
 
     /// Joins the block's rows of all the shares into its rows of `outputs`.
@@ -144,7 +163,13 @@ impl Kernels {
         scratch: &mut [f32],
     ) {
         dispatch!(self, |s| {
-            forward::join_shares(s, sequence, tiling, block, (shares, outputs), scratch);
+            forward::join_shares(
+                s,
+                (sequence, tiling, block),
+                shares,
+                Ending::Outputs(outputs),
+                scratch,
+            );
         });
     }
 

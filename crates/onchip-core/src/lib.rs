@@ -31,6 +31,7 @@ mod cache;
 mod ceiling;
 
 mod dropout;
+mod integers;
 mod kernels;
 pub mod layer;
 mod lookahead;
@@ -49,6 +50,7 @@ pub use attention::{
 pub use band::{Align, Band};
 pub use cache::{Kv, KvMut, NewTokens, Pages};
 pub use dropout::{Dropout, DropoutStream};
+pub use integers::IntegerDots;
 pub use kernels::{Family, Kernels};
 pub use rope::Rope;
 pub use tensor::{Element, Format, Tensor, TensorMut};

@@ -24,7 +24,7 @@ pub(crate) struct Angles<'a> {
 
 impl<'a> Angles<'a> {
     #[inline]
-    pub fn new(head_dim: usize, arena: &mut Arena<'a>) -> Self {
+    pub const fn new(head_dim: usize, arena: &mut Arena<'a>) -> Self {
         Self { position: None, table: arena.floats(head_dim) }
     }
 

@@ -26,31 +26,33 @@ impl<'a> Arena<'a> {
         Self { rest: Some(scratch), used: 0 }
     }
 
-    pub fn measuring() -> Self {
+    pub const fn measuring() -> Self {
         Self { rest: None, used: 0 }
     }
 
-    pub fn used(&self) -> usize {
+    pub const fn used(&self) -> usize {
         self.used
     }
 
     #[inline]
-    pub fn floats(&mut self, count: usize) -> &'a mut [f32] {
+    pub const fn floats(&mut self, count: usize) -> &'a mut [f32] {
         let count = count.next_multiple_of(MAX_LANES);
         self.used += count;
-        match &mut self.rest {
-            Some(rest) => rest.split_off_mut(..count).expect("the scratch is too small"),
-            None => &mut [],
-        }
+        let Some(rest) = self.rest.take() else { return &mut [] };
+        let (piece, rest) = rest.split_at_mut_checked(count).expect("the scratch is too small");
+        self.rest = Some(rest);
+        piece
     }
 
     #[inline]
-    pub fn words(&mut self, count: usize) -> &'a mut [u32] {
-        bytemuck::cast_slice_mut(self.floats(count))
+    pub const fn words(&mut self, count: usize) -> &'a mut [u32] {
+        let floats = self.floats(count);
+        // SAFETY: both types have the same size and alignment, and any bits are a value of each.
+        unsafe { core::slice::from_raw_parts_mut(floats.as_mut_ptr().cast(), floats.len()) }
     }
 
     #[inline]
-    pub fn tile(&mut self, rows: usize, columns: usize) -> Tile<'a> {
+    pub const fn tile(&mut self, rows: usize, columns: usize) -> Tile<'a> {
         Tile { data: self.floats(rows * pitch(columns)), pitch: pitch(columns) }
     }
 }

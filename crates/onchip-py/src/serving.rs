@@ -1,6 +1,6 @@
 //! Attention over, and appending to, a cache that the caller owns.
 
-use onchip::{Attention, Kv, KvAppend, KvFormat, KvViewMut, View, ViewMut};
+use onchip::{Attention, Compute, Kv, KvAppend, KvFormat, KvViewMut, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -18,9 +18,9 @@ type Stored<'py> = (Raw<'py>, Option<(Raw<'py>, usize)>);
 /// The page table, the lengths and the offsets of packed new tokens.
 type Addressing<'py> = (Option<Raw<'py>>, Option<Raw<'py>>, Option<Raw<'py>>);
 
-/// RoPE, batch invariance, and the scales of q, k and v.
+/// RoPE, batch invariance, integer products, and the scales of q, k and v.
 pub type Modifiers<'py> =
-    (Option<Bound<'py, Rope>>, bool, Option<Raw<'py>>, Option<Raw<'py>>, Option<Raw<'py>>);
+    (Option<Bound<'py, Rope>>, bool, bool, Option<Raw<'py>>, Option<Raw<'py>>, Option<Raw<'py>>);
 
 /// A format's name, the type of its codes, and how many codes and scales a head of `size` has.
 #[pyfunction]
@@ -65,10 +65,11 @@ pub fn serve<'py>(
 pub fn infer<'a>(
     mut session: Session<'_>,
     call: Attention<'a>,
-    (rope, batch_invariant, q_scale, k_scale, v_scale): &'a Modifiers<'_>,
+    (rope, batch_invariant, int8, q_scale, k_scale, v_scale): &'a Modifiers<'_>,
     (out, lse): &(Raw<'_>, Option<Raw<'_>>),
 ) -> Result<Report> {
     let call = call.batch_invariant(*batch_invariant).out_dtype(Parts::read("out", out)?.dtype);
+    let call = if *int8 { call.compute(Compute::Int8) } else { call };
     let call = with(call, rope.as_ref().map(|rope| &rope.get().0), Attention::rope);
     let call = with(call, session.optional("q_scale", q_scale)?, Attention::q_scale);
     let call = with(call, session.optional("k_scale", k_scale)?, Attention::k_scale);

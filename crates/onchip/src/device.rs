@@ -162,7 +162,7 @@ impl Device {
 
     /// Chooses the kernels of `spec` and compiles them if need be, so that the first call does not wait.
     pub fn warm(&self, spec: &AttentionSpec) -> Result<Report> {
-        spec.check()?;
+        spec.check_on(self.location())?;
         self.backend.warm(spec)
     }
 

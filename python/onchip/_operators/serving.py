@@ -24,13 +24,13 @@ _OUTPUT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloa
 def attention(
     arrays: tuple[Any, Any, Any, Extras | None],
     addressing: tuple[Any, Any, Any, Any],
-    keywords: tuple[Any, bool, Any, Any, Any, Any],
+    keywords: tuple[Any, bool, Any, Any, Any, Any, bool],
     options: Options,
     placement: Placement,
     with_lse: bool,
 ) -> Any:
     q, k, v, extras = arrays
-    rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype = keywords
+    rope, batch_invariant, q_scale, k_scale, v_scale, out_dtype, int8 = keywords
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         out_dtype = _OUTPUT_TYPES[_serving.output_type(out_dtype)]
     return _ATTENTION(
@@ -45,6 +45,7 @@ def attention(
         batch_invariant,
         out_dtype,
         with_lse,
+        int8,
         *arguments.flatten(NO_EXTRAS if extras is None else extras, options, placement[0]),
     )
 
@@ -91,9 +92,9 @@ def _join_scales(*split: Any) -> list[Any]:
 def _attend(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
     k, v, addressing = _join_cache(*inputs[:3]), _join_cache(*inputs[3:6]), inputs[6:10]
     q_scale, k_scale, v_scale = _join_scales(*inputs[10:16])
-    rope, batch_invariant, out_dtype, with_lse = inputs[16:20]
-    extras, options, placement = arguments.unflatten(inputs[20:])
-    keywords = rope_from_text(rope), batch_invariant, q_scale, k_scale, v_scale, out_dtype
+    rope, batch_invariant, out_dtype, with_lse, int8 = inputs[16:21]
+    extras, options, placement = arguments.unflatten(inputs[21:])
+    keywords = rope_from_text(rope), batch_invariant, q_scale, k_scale, v_scale, out_dtype, int8
     out, lse = _serving.attention(
         LIBRARY, (q, k, v, extras), addressing, keywords, options, placement, with_lse
     )
@@ -126,7 +127,7 @@ _ATTENTION = define.define(
     "Tensor? v_block_scales, SymInt value_dim, Tensor? page_table, Tensor? kv_lengths, "
     "Tensor? query_offsets, Tensor? key_offsets, Tensor? q_scale, float? q_factor, "
     f"{_SCALES}, str? rope, bool batch_invariant, ScalarType? out_dtype, bool with_lse, "
-    f"{arguments.SCHEMA}) -> (Tensor, Tensor)",
+    f"bool int8, {arguments.SCHEMA}) -> (Tensor, Tensor)",
     _attend,
     _fake_attend,
 )

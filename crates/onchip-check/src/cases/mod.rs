@@ -6,6 +6,7 @@ mod cache;
 mod cover;
 mod fp8;
 mod hard;
+mod int8;
 mod invariance;
 mod layer;
 mod merge;
@@ -74,6 +75,11 @@ impl Case {
         }
     }
 
+    /// Whether any device but a CPU may refuse it.
+    pub fn is_for_a_cpu(&self) -> bool {
+        self.name.starts_with("int8/")
+    }
+
     /// Whether it looks for races: it is run many times, and on a GPU also without memory reuse.
     pub fn is_about_bits(&self) -> bool {
         self.name.contains("same-bits/")
@@ -89,5 +95,5 @@ impl Case {
 pub(crate) fn all() -> Vec<Case> {
     let plain = [shapes::cases(), variants::cases(), pairs::cases(), merge::cases(), hard::cases()];
     let serving = [serving::cases(), append::cases(), invariance::cases(), fp8::cases()];
-    [plain.concat(), serving.concat(), layer::cases()].concat()
+    [plain.concat(), serving.concat(), int8::cases(), layer::cases()].concat()
 }

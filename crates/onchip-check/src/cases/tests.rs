@@ -88,7 +88,11 @@ fn a_gpu_has_few_kernels_to_compile() {
     for (serving, most) in [(false, 100), (true, 48)] {
         let cases: Vec<_> =
             all().into_iter().filter(|case| case.name.starts_with("serving/") == serving).collect();
-        let keys = cases.iter().flat_map(Case::attention_recipes).map(Recipe::kernel_key);
+        let keys = cases
+            .iter()
+            .filter(|case| !case.is_for_a_cpu())
+            .flat_map(Case::attention_recipes)
+            .map(Recipe::kernel_key);
         let kernels: BTreeSet<_> = keys.collect();
         println!("{} cases in {} variants", cases.len(), kernels.len());
         assert!(kernels.len() <= most, "{kernels:#?}");

@@ -25,6 +25,8 @@ impl Real for f64 {
 /// What happens to a result between one step and the next.
 pub(crate) trait Arithmetic: Copy + Sync {
     type Real: Real;
+    /// Whether it rounds at all.
+    const ROUNDS: bool = true;
 
     /// Stores a value in a tensor of type `dtype`.
     fn store(self, value: Self::Real, dtype: DType) -> Self::Real;
@@ -47,6 +49,7 @@ pub(crate) struct Exact;
 
 impl Arithmetic for Exact {
     type Real = f64;
+    const ROUNDS: bool = false;
 
     fn store(self, value: f64, _: DType) -> f64 {
         value

@@ -6,6 +6,7 @@ use ndarray::{Array1, Array2, ArrayView2, s};
 
 use super::arithmetic::{Arithmetic, Real};
 use super::dropout::Pattern;
+use super::int8;
 use super::sums::Sums;
 use crate::problem::{Problem, Sequence};
 use crate::tensor::Tensor;
@@ -91,7 +92,7 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
     fn scores(&self, query: usize, products: &mut [T], slopes: &mut [T]) {
         let Self { problem, sequence, head, arithmetic } = *self;
         let options = &problem.options;
-        let default_scale = || 1.0 / (problem.q.axes()[3] as f64).sqrt();
+        let default_scale = || 1.0 / (problem.head_dim as f64).sqrt();
         let scale = T::of(options.scale.map_or_else(default_scale, f64::from));
         let softcap = options.softcap.map(|softcap| T::of(softcap.into()));
         let (queries, keys) = (sequence.queries.len(), sequence.keys.len());
@@ -150,7 +151,14 @@ impl<T: Real, A: Arithmetic<Real = T>> Head<'_, A> {
                 *factor = T::of(pattern.factor(queries.start + row, key));
             }
         }
-        let kept = (&weights * &factors).mapv_into(|weight| self.store(weight));
+        let mut kept = (&weights * &factors).mapv_into(|weight| self.store(weight));
+        if A::ROUNDS && !problem.value_steps.is_empty() {
+            let step = |key| problem.value_steps[key * problem.k.axes()[2] + self.kv_head()];
+            let steps: Vec<_> = sequence.keys.clone().map(step).collect();
+            for row in kept.rows_mut() {
+                int8::weights(row.into_slice().expect("rows are contiguous"), &steps);
+            }
+        }
         Softmax { queries, weights, factors, kept, slopes, sink_weights }
     }
 

@@ -5,6 +5,7 @@ mod cache;
 mod dropout;
 pub(crate) mod format;
 mod head;
+mod int8;
 pub(crate) mod layer;
 mod merge;
 pub(crate) mod rope;

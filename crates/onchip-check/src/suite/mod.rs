@@ -220,9 +220,10 @@ fn status(
     variant: &Variant,
     twin: Option<&Findings>,
 ) -> Status {
+    let is_elsewhere = case.is_for_a_cpu() && variant.device.location() != Location::Host;
     match (result, twin) {
         (Err(error), _) => match error.kind() {
-            ErrorKind::Unsupported if !variant.serves_all || case.is_optional() => {
+            ErrorKind::Unsupported if !variant.serves_all || case.is_optional() || is_elsewhere => {
                 Status::Skipped(error.to_string())
             }
             ErrorKind::OutOfMemory => Status::Skipped(error.to_string()),

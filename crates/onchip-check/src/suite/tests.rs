@@ -69,6 +69,25 @@ fn a_kernel_that_gets_any_option_slightly_wrong_is_caught() {
 }
 
 #[test]
+fn an_int8_kernel_that_is_slightly_wrong_is_caught() {
+    type Mistake = (&'static str, fn(&mut Problem));
+    let mistakes: [Mistake; 3] = [
+        ("nothing rounded", |p| p.options.compute = onchip::Compute::Float),
+        ("steps of 1/128", |p| p.options.scale = Some(0.125 * 127.0 / 128.0)),
+        ("the mean not added back", |p| p.k.edit(|[.., column], k| k - f32::from(column == 0))),
+    ];
+    let recipe = Recipe::new(F32, 64, 40, 100).with(|x| x.options.compute = onchip::Compute::Int8);
+    let problem = recipe.forward_only().problem(&mut Random::new(4));
+    let expected = Expected::of(&problem);
+    assert_eq!(caught(&expected, &problem), [""; 0]);
+    for (mistake, make) in mistakes {
+        let mut wrong = problem.clone();
+        make(&mut wrong);
+        assert!(caught(&expected, &wrong).contains(&"lse"), "{mistake}");
+    }
+}
+
+#[test]
 fn a_kernel_that_reads_a_cache_slightly_wrong_is_caught() {
     type Mistake = (&'static str, fn(&mut Serving));
     let mistakes: [Mistake; 7] = [

@@ -8,7 +8,7 @@ mod summary;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use onchip::{Buffer, Device};
+use onchip::{Buffer, Compute, Device};
 use onchip_check::{Comparison, Expected, Tensor};
 
 use crate::common::device::DeviceArgs;
@@ -44,8 +44,9 @@ pub struct Args {
     cache: CacheArgs,
     #[command(flatten)]
     device: DeviceArgs,
-    #[arg(long, hide = true)]
-    compute: Option<String>,
+    /// Multiply in float, or on a CPU in int8, which is off by a percent or two
+    #[arg(long, value_name = "KIND", default_value_t)]
+    compute: Compute,
     #[arg(long, hide = true, value_parser = size::parse)]
     memory_budget: Option<usize>,
 }
@@ -55,6 +56,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     check_output(args)?;
     args.device.cap_reference_threads();
     let mut options = args.scores.options();
+    options.compute = args.compute;
     options.dropout = args.dropout.map(|probability| (probability, args.seed.unwrap_or(0)));
 
     let in_file = |error: Error| error.about(args.input.display());
@@ -94,6 +96,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         results,
         comparisons,
         cache,
+        int8_error: relative_error.flatten().filter(|_| args.compute == Compute::Int8),
         output: args.output.as_deref(),
     };
     printer.result(&summary, &summary.json())?;
@@ -101,14 +104,11 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
 }
 
 fn refuse_what_is_not_built(args: &Args) -> Result<()> {
-    let flags = [
-        (args.compute.is_some(), "--compute", "computes only in floating point"),
-        (
-            args.memory_budget.is_some(),
-            "--memory-budget",
-            "holds all the tensors in the device's memory at once",
-        ),
-    ];
+    let flags = [(
+        args.memory_budget.is_some(),
+        "--memory-budget",
+        "holds all the tensors in the device's memory at once",
+    )];
     match flags.into_iter().find(|(given, ..)| *given) {
         Some((_, flag, reason)) => Err(Error::input(format!(
             "{flag} is not supported: this version {reason}; leave the flag out"
@@ -148,7 +148,7 @@ fn timed(name: &'static str, device: &Device, pass: &mut impl Pass) -> Result<Ti
     Ok(Timed { name, report: pass.report().clone(), time })
 }
 
-/// Each result against f64 and, if the keys and values were `stored`, what that did to the output.
+/// Each result against f64 and, if the inputs were `stored` or rounded to integers, what that did to the output.
 fn compare(
     inputs: &Inputs,
     settings: &Settings,
@@ -156,11 +156,13 @@ fn compare(
     results: &[(&str, &Buffer)],
 ) -> Result<(Vec<Comparison>, Option<f64>)> {
     let mut problem = inputs.problem(settings)?;
+    let compute = std::mem::take(&mut problem.options.compute);
     let (mut expected, mut relative_error) = (Expected::of(&problem), None);
-    if let Some(stored) = stored {
+    if stored.is_some() || compute != Compute::Float {
         let out = expected.tensor("out").expect("the reference has every result");
         relative_error = Some(out.relative_error(&results[0].1.to_f32()?));
-        kv::describe(&mut problem, stored, Tensor::read)?;
+        stored.map(|stored| kv::describe(&mut problem, stored, Tensor::read)).transpose()?;
+        problem.options.compute = compute;
         expected = Expected::of(&problem);
     }
     let compare = |&(name, buffer): &(&str, &Buffer)| {

@@ -32,6 +32,8 @@ pub struct Summary<'a> {
     /// One for each result, if they were checked.
     pub comparisons: Option<Vec<Comparison>>,
     pub cache: Option<CacheSummary>,
+    /// The relative error of integer products against f64 on the file's tensors, if it was checked.
+    pub int8_error: Option<f64>,
     pub output: Option<&'a Path>,
 }
 
@@ -57,6 +59,9 @@ impl Summary<'_> {
         }
         if let Some(CacheSummary { format, bytes, input_bytes, relative_error }) = &self.cache {
             json["cache"] = json!({ "format": format.name(), "bytes": bytes, "input_bytes": input_bytes, "relative_error": relative_error });
+        }
+        if let Some(error) = self.int8_error {
+            json["int8"] = json!({ "relative_error": error });
         }
         json["within_tolerance"] = self.within_tolerance().into();
         json["output"] = self.output.map(Path::to_string_lossy).into();
@@ -89,6 +94,9 @@ impl fmt::Display for Summary<'_> {
                 write!(f, ", relative error {error:.2e} against the unquantised inputs")?;
             }
             writeln!(f)?;
+        }
+        if let Some(error) = self.int8_error {
+            writeln!(f, "int8     relative error {error:.2e} against the unquantised inputs")?;
         }
         if self.within_tolerance() == Some(true) {
             writeln!(f, "check    within tolerance")?;

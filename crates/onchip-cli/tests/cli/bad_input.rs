@@ -80,7 +80,7 @@ fn offsets_that_are_wrong() {
 #[test]
 fn what_is_not_built_is_refused_and_not_ignored() {
     let folder = Folder::with(&qkv(F32, &[1]));
-    for flags in ["--compute int8", "--memory-budget 64KiB", "--device wgpu:9999"] {
+    for flags in ["--memory-budget 64KiB", "--device wgpu:9999"] {
         refuses(&folder, flags, &[flags.split(' ').next().unwrap()]);
     }
 }

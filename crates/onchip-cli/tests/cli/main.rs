@@ -3,6 +3,7 @@
 mod attention;
 mod bad_input;
 mod commands;
+mod edge;
 mod kernels;
 mod layers;
 mod plan;

@@ -26,6 +26,18 @@ pub struct Outputs<'a> {
     pub lse: Option<TensorMut<'a>>,
 }
 
+/// What becomes of a block's softmax.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending<'a> {
+    Outputs(&'a Outputs<'a>),
+    /// A share holds a row's weighted values, then its maximum and its total. Keeping those two apart, and
+    /// not as a log-sum-exp, loses nothing when the scores are large.
+    Share {
+        shares: &'a TensorMut<'a>,
+        share: usize,
+    },
+}
+
 pub(crate) struct Workspace<'a> {
     scorer: Scorer<'a>,
     v: KeyTile<'a>,
@@ -35,7 +47,7 @@ pub(crate) struct Workspace<'a> {
 
 impl<'a> Workspace<'a> {
     #[inline]
-    pub(super) fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+    pub(super) const fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
         Self {
             scorer: Scorer::new(tiling, arena),
             v: KeyTile::new(tiling, tiling.value_dim, arena),
@@ -152,59 +164,59 @@ impl<'a> Workspace<'a> {
     }
 }
 
-pub(crate) fn run<S: Simd>(
-    s: S,
-    sequence: &Sequence<'_>,
-    tiling: &Tiling,
-    block: &Block,
-    outputs: &Outputs<'_>,
-    scratch: &mut [f32],
-) {
-    let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
-    let heads = Span::of_kv_heads(sequence, tiling, block);
-    let out =
-        heads.clone().next().map_or(Run::EMPTY, |(_, rows)| rows.run_of(outputs.out.written()));
-    workspace.attend(s, sequence, tiling, block, out);
-    heads.for_each(|(_, rows)| workspace.state.finish(s, sequence, rows, outputs));
-}
-
-/// A share holds a row's weighted values, then its maximum and its total. Keeping those two apart, and
-/// not as a log-sum-exp, loses nothing when the scores are large.
-pub(crate) fn run_share<S: Simd>(
-    s: S,
-    sequence: &Sequence<'_>,
-    tiling: &Tiling,
-    block: &Block,
-    (shares, share): (&TensorMut<'_>, usize),
-    scratch: &mut [f32],
-) {
-    let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
-    workspace.attend(s, sequence, tiling, block, Run::EMPTY);
-    let (mut state, columns) = (workspace.state, sequence.value_dim());
-    for (kv_head, rows) in Span::of_kv_heads(sequence, tiling, block) {
-        let share = sequence.shares_of(kv_head, shares).start + share;
-        let places = block.rows.clone().map(|row| (row, share));
-        state.values.below(rows.offset).store(s, shares, places.clone(), columns);
-        for (index, place) in rows.indices().zip(places) {
-            shares.set(place, columns, state.maxima[index]);
-            shares.set(place, columns + 1, state.totals[index]);
+impl Ending<'_> {
+    pub(super) fn write<S: Simd>(
+        self,
+        s: S,
+        (sequence, tiling, block): (&Sequence<'_>, &Tiling, &Block),
+        state: &mut State<'_>,
+    ) {
+        for (kv_head, rows) in Span::of_kv_heads(sequence, tiling, block) {
+            match self {
+                Self::Outputs(outputs) => state.finish(s, sequence, rows, outputs),
+                Self::Share { shares, share } => {
+                    let share = sequence.shares_of(kv_head, shares).start + share;
+                    let places = block.rows.clone().map(|row| (row, share));
+                    let columns = sequence.value_dim();
+                    state.values.below(rows.offset).store(s, shares, places.clone(), columns);
+                    for (index, place) in rows.indices().zip(places) {
+                        shares.set(place, columns, state.maxima[index]);
+                        shares.set(place, columns + 1, state.totals[index]);
+                    }
+                }
+            }
         }
     }
 }
 
-pub(crate) fn join_shares<S: Simd>(
+pub(crate) fn run<S: Simd>(
     s: S,
-    sequence: &Sequence<'_>,
-    tiling: &Tiling,
-    block: &Block,
-    (shares, outputs): (&TensorMut<'_>, &Outputs<'_>),
+    (sequence, tiling, block): (&Sequence<'_>, &Tiling, &Block),
+    ending: Ending<'_>,
     scratch: &mut [f32],
 ) {
-    let Workspace { mut state, scorer, .. } = Workspace::new(tiling, &mut Arena::new(scratch));
+    assert!(!tiling.int8, "an int8 tiling needs a sequence with int8 set");
+    let mut workspace = Workspace::new(tiling, &mut Arena::new(scratch));
+    let out = match (ending, Span::of_kv_heads(sequence, tiling, block).next()) {
+        (Ending::Outputs(outputs), Some((_, rows))) => rows.run_of(outputs.out.written()),
+        _ => Run::EMPTY,
+    };
+    workspace.attend(s, sequence, tiling, block, out);
+    ending.write(s, (sequence, tiling, block), &mut workspace.state);
+}
+
+/// Joins all the block's shares, in their order.
+pub(crate) fn join_shares<S: Simd>(
+    s: S,
+    (sequence, tiling, block): (&Sequence<'_>, &Tiling, &Block),
+    shares: &TensorMut<'_>,
+    ending: Ending<'_>,
+    scratch: &mut [f32],
+) {
+    let (arena, columns) = (&mut Arena::new(scratch), sequence.value_dim());
+    let (mut state, values) = (State::new(tiling, arena), arena.floats(columns));
     let (kv_head, rows) = Span::of_block(sequence, block);
-    let (own, shares, columns) =
-        (sequence.shares_of(kv_head, shares), shares.written(), sequence.value_dim());
-    let values = &mut scorer.staging.data[..columns.next_multiple_of(S::LANES)];
+    let (own, shares) = (sequence.shares_of(kv_head, shares), shares.written());
     values.fill(0.0);
     state.reset(rows);
     s.enter(
@@ -219,5 +231,5 @@ pub(crate) fn join_shares<S: Simd>(
             }
         },
     );
-    state.finish(s, sequence, rows, outputs);
+    ending.write(s, (sequence, tiling, block), &mut state);
 }

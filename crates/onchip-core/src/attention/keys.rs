@@ -31,7 +31,7 @@ pub(super) struct KeyTile<'a> {
 
 impl<'a> KeyTile<'a> {
     #[inline]
-    pub fn new(tiling: &Tiling, columns: usize, arena: &mut Arena<'a>) -> Self {
+    pub const fn new(tiling: &Tiling, columns: usize, arena: &mut Arena<'a>) -> Self {
         Self { tile: arena.tile(tiling.keys, columns), held: (0, 0..0), places: Places::NONE }
     }
 

@@ -7,6 +7,7 @@
 pub(crate) mod backward;
 pub(crate) mod bias_gradient;
 pub(crate) mod forward;
+pub(crate) mod int8;
 mod keys;
 pub(crate) mod merge;
 pub(crate) mod residuals;

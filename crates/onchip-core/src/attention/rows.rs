@@ -104,7 +104,7 @@ pub(super) struct Columns<'a> {
 
 impl<'a> Columns<'a> {
     #[inline]
-    pub fn new(tiling: &Tiling, length: usize, arena: &mut Arena<'a>) -> Self {
+    pub const fn new(tiling: &Tiling, length: usize, arena: &mut Arena<'a>) -> Self {
         let (strip, height) = (tiling.strip, length.next_multiple_of(MAX_LANES));
         Self { tile: arena.tile(tiling.rows.div_ceil(strip) * height, strip), strip, height }
     }

@@ -73,6 +73,7 @@ impl<'a> ScoreGradients<'a> {
         upstream: &Upstream<'_>,
         block: Span,
     ) {
+        assert!(sequence.int8.is_none(), "integer products have no backward pass");
         let is_plain = sequence.rope.is_none() && sequence.factors.iter().all(Option::is_none);
         assert!(
             is_plain && !sequence.k.format().is_coded() && !sequence.v.format().is_coded(),

@@ -19,7 +19,7 @@ use crate::tile::{Arena, Tile};
 /// A block's queries, and what turns them and a tile of keys into scores.
 pub(super) struct Scorer<'a> {
     strip: usize,
-    q: Columns<'a>,
+    pub q: Columns<'a>,
     /// The queries of each strip as they are, when there are few.
     few_q: Tile<'a>,
     pub k: KeyTile<'a>,
@@ -37,17 +37,19 @@ pub(super) struct Scorer<'a> {
 
 impl<'a> Scorer<'a> {
     #[inline]
-    pub fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+    pub const fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
         let rows = tiling.padded_rows();
+        // Integer products have keys of their own, and never take rows to be few.
+        let float_columns = if tiling.int8 { 0 } else { tiling.head_dim };
         Self {
             strip: tiling.strip,
             q: Columns::new(tiling, tiling.head_dim, arena),
-            few_q: arena.tile(rows / tiling.strip * FEW_ROWS, tiling.head_dim),
-            k: KeyTile::new(tiling, tiling.head_dim, arena),
+            few_q: arena.tile(rows / tiling.strip * FEW_ROWS, float_columns),
+            k: KeyTile::new(tiling, float_columns, arena),
             angles: Angles::new(tiling.head_dim, arena),
             terms: Terms::new(tiling, arena),
             ahead: Lookahead::NONE,
-            staging: arena.tile(MAX_LANES, tiling.head_dim.max(tiling.value_dim)),
+            staging: arena.tile(MAX_LANES, tiling.widest()),
             positions: arena.floats(rows),
             slopes: arena.floats(rows),
             query_words: arena.words(rows),
@@ -138,7 +140,21 @@ impl<'a> Scorer<'a> {
                 &mut self.ahead,
             );
         }
+        self.apply_options(s, sequence, strip, keys, scores, cap_slopes);
+    }
+
+    /// Turns scaled dot products into scores.
+    pub fn apply_options<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        keys: &Range<usize>,
+        scores: &mut Tile<'_>,
+        cap_slopes: Option<&mut Tile<'_>>,
+    ) {
         if let Some(softcap) = sequence.softcap {
+            let extent = Extent { rows: keys.len(), columns: strip.len, depth: 0 };
             cap(s, softcap, extent, scores, cap_slopes);
         }
         self.terms.apply(s, strip.len, keys, scores);

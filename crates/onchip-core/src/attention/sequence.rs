@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::Tiling;
-use crate::{Band, Dropout, Kv, Rope, Tensor, TensorMut};
+use crate::{Band, Dropout, IntegerDots, Kv, Rope, Tensor, TensorMut};
 
 /// With no more rows than this, lanes run along the head and not across the queries.
 pub(super) const FEW_ROWS: usize = 8;
@@ -40,6 +40,9 @@ pub struct Sequence<'a> {
     pub factors: [Option<Tensor<'a>>; 3],
     /// Rounds each row as if it were one of many, so that its bits do not depend on the other queries.
     pub batch_invariant: bool,
+    /// Rounds queries, keys, values and weights to 8 bits, and multiplies them with these instructions.
+    /// Forward only, with an [`int8`](Tiling::int8) tiling and one KV head in a block.
+    pub int8: Option<IntegerDots>,
 }
 
 /// What one call of a kernel works on.
@@ -72,6 +75,7 @@ impl<'a> Sequence<'a> {
             rope: None,
             factors: [None; 3],
             batch_invariant: false,
+            int8: None,
         }
     }
 
@@ -116,7 +120,7 @@ impl<'a> Sequence<'a> {
 
     /// Decided for the whole sequence, so that every pass rounds a score in the same way.
     pub(super) fn has_few_rows(&self) -> bool {
-        self.rows() <= FEW_ROWS && !self.batch_invariant
+        self.rows() <= FEW_ROWS && !self.batch_invariant && self.int8.is_none()
     }
 
     /// Whether a score depends on nothing but its dot product, and no weight is dropped.

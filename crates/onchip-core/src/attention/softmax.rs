@@ -20,11 +20,11 @@ pub(super) struct State<'a> {
 
 impl<'a> State<'a> {
     #[inline]
-    pub fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+    pub const fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
         Self {
             maxima: arena.floats(tiling.padded_rows()),
             totals: arena.floats(tiling.padded_rows()),
-            values: arena.tile(tiling.rows, tiling.value_dim),
+            values: arena.tile(tiling.rows.next_multiple_of(MAX_LANES), tiling.value_dim),
             decays: arena.floats(tiling.strip),
         }
     }

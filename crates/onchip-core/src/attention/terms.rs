@@ -33,7 +33,7 @@ pub(super) struct Terms<'a> {
 
 impl<'a> Terms<'a> {
     #[inline]
-    pub fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
+    pub const fn new(tiling: &Tiling, arena: &mut Arena<'a>) -> Self {
         Self {
             kind: Kind::Zero,
             first_key: 0,

@@ -67,7 +67,7 @@ fn results<S: Simd>(s: S, case: Case, (rows, strip, tile): (usize, usize, usize)
         lse: TensorMut::new(lse, lse_shape),
     };
     for block in sequence.blocks(&tiling) {
-        forward::run(s, &sequence, &tiling, &block, &outputs, scratch);
+        forward::run(s, (&sequence, &tiling, &block), forward::Ending::Outputs(&outputs), scratch);
     }
 
     let upstream = Upstream {

@@ -1,6 +1,7 @@
 //! The sizes in which a kernel works, and the scratch memory that they take.
 
-use super::{backward, bias_gradient, forward};
+use super::{backward, bias_gradient, forward, int8};
+use crate::integers::BLOCK;
 use crate::simd::MAX_LANES;
 use crate::tile::Arena;
 
@@ -13,12 +14,13 @@ pub struct Tiling {
     pub(super) rows: usize,
     pub(super) strip: usize,
     pub(super) keys: usize,
+    pub(super) int8: bool,
 }
 
 impl Tiling {
     /// The smallest tiles, for heads up to these sizes.
     pub const fn new(head_dim: usize, value_dim: usize) -> Self {
-        Self { head_dim, value_dim, rows: MAX_LANES, strip: MAX_LANES, keys: 1 }
+        Self { head_dim, value_dim, rows: MAX_LANES, strip: MAX_LANES, keys: 1, int8: false }
     }
 
     /// The most rows in a block. Each tile of keys is copied once for so many.
@@ -36,12 +38,25 @@ impl Tiling {
     /// The keys in a tile.
     #[must_use]
     pub const fn keys(self, keys: usize) -> Self {
-        Self { keys: if keys == 0 { 1 } else { keys }, ..self }
+        let keys = if keys == 0 { 1 } else { keys };
+        Self { keys: if self.int8 { keys.next_multiple_of(BLOCK) } else { keys }, ..self }
     }
 
-    /// The floats of scratch memory that the forward kernels take.
-    pub fn forward_scratch(&self) -> usize {
-        measure(|arena| _ = forward::Workspace::new(self, arena))
+    /// For a sequence that has [`int8`](super::Sequence::int8) set. Tiles are rounded up to a multiple of
+    /// 32 keys.
+    #[must_use]
+    pub const fn int8(self) -> Self {
+        Self { int8: true, ..self }.keys(self.keys)
+    }
+
+    /// The floats of scratch memory that the forward kernels take. It can size an array.
+    pub const fn forward_scratch(&self) -> usize {
+        let mut arena = Arena::measuring();
+        match self.int8 {
+            true => _ = int8::Workspace::new(self, &mut arena),
+            false => _ = forward::Workspace::new(self, &mut arena),
+        }
+        arena.used()
     }
 
     /// The floats of scratch memory that the backward kernels take.
@@ -50,8 +65,13 @@ impl Tiling {
             .max(measure(|arena| _ = bias_gradient::Workspace::new(self, arena)))
     }
 
+    /// The larger of the two head sizes.
+    pub(super) const fn widest(&self) -> usize {
+        if self.head_dim > self.value_dim { self.head_dim } else { self.value_dim }
+    }
+
     /// A block's rows in whole strips.
-    pub(super) fn padded_rows(&self) -> usize {
+    pub(super) const fn padded_rows(&self) -> usize {
         self.rows.next_multiple_of(self.strip)
     }
 }

@@ -16,10 +16,10 @@ use core::ops::Range;
 
 pub use self::elementwise::{Elementwise, Function};
 pub use self::norm::Norm;
-pub use self::product::{
-    Blocking, CodeLayout, IntegerDots, Matrix, Method, PackedCodes, Product, RightFactor,
-};
+pub use self::product::{Blocking, CodeLayout, Matrix, Method, PackedCodes, Product, RightFactor};
 pub use self::quantize::{QuantizedRows, Quantizer};
+pub use crate::integers::IntegerDots;
+use crate::integers::with_dots;
 use crate::kernels::dispatch;
 use crate::{Family, Kernels, Rope, Tensor, TensorMut, simd};
 
@@ -40,7 +40,7 @@ impl Kernels {
                 dispatch!(self, |s| part.packed(s, depth, rounded, scratch))
             }
             Method::Streamed => dispatch!(self, |s| part.streamed(s, scratch)),
-            Method::Integer(dots) => dots.run(&part, scratch),
+            Method::Integer(dots) => with_dots!(dots, |d| part.integer(d, scratch)),
         }
     }
 

@@ -58,12 +58,6 @@ pub(super) fn write<S: Simd>(
     );
 }
 
-/// The largest size among `values`. NaN counts as larger than infinity.
-#[inline(always)]
-pub(super) fn largest_size(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits() as i32).fold(0, i32::max) as u32)
-}
-
 /// Up to [`PIECE`] elements. Its arithmetic covers whole vectors, so it also changes the padding after them.
 #[repr(align(64))]
 pub(super) struct Piece {

@@ -9,6 +9,7 @@ use half::f16;
 
 use super::piece::{self, PIECE, Piece, cut};
 use crate::Tensor;
+use crate::integers::largest_size;
 use crate::math::ROUND;
 use crate::simd::{MAX_LANES, Simd};
 
@@ -227,7 +228,7 @@ pub(super) fn largest<S: Simd>(s: S, weights: &Tensor<'_>, rows: Range<usize>) -
             for row in rows {
                 for columns in cut(0..weights.shape()[2], PIECE) {
                     piece.load(s, weights, (row, 0), &columns);
-                    largest = largest.max(piece::largest_size(piece.elements()).to_bits());
+                    largest = largest.max(largest_size(piece.elements()).to_bits());
                 }
             }
         },

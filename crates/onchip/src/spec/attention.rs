@@ -1,7 +1,8 @@
 //! The part of an attention call that decides which code runs.
 
+use super::Compute;
 use crate::error::{Result, ensure};
-use crate::tensor::{DType, KvFormat};
+use crate::tensor::{DType, KvFormat, Location};
 
 /// The largest head that any device takes.
 const MAX_HEAD_DIM: usize = 1024;
@@ -39,6 +40,8 @@ pub struct AttentionSpec {
     /// The queries of one KV head of one sequence, rounded up to 8, 16, 32 or 64, if they are that few.
     pub(crate) decode_rows: Option<usize>,
     pub(crate) batch_invariant: bool,
+    /// Only a CPU is ever given any but the default.
+    pub(crate) compute: Compute,
 }
 
 macro_rules! switches {
@@ -66,6 +69,7 @@ impl AttentionSpec {
             rope: false,
             decode_rows: None,
             batch_invariant: false,
+            compute: Compute::Float,
             head_dim,
             value_dim: head_dim,
             causal: false,
@@ -111,6 +115,12 @@ impl AttentionSpec {
         Self { rope, ..self }
     }
 
+    /// How the products are computed.
+    #[must_use]
+    pub fn compute(self, compute: Compute) -> Self {
+        Self { compute, ..self }
+    }
+
     /// Each sequence has only `tokens` queries, and `group` query heads share a KV head.
     #[must_use]
     pub fn decode(self, tokens: usize, group: usize) -> Self {
@@ -154,7 +164,30 @@ impl AttentionSpec {
             && !self.cached
     }
 
+    /// As [`check`](Self::check), which also refuses what only a CPU can do.
+    pub(crate) fn check_on(&self, device: Location) -> Result<()> {
+        if device != Location::Host || self.compute == Compute::Float {
+            return self.check();
+        }
+        ensure!(
+            !self.backward,
+            Unsupported,
+            "compute int8 is for inference and has no backward pass; leave it out"
+        );
+        ensure!(
+            !(self.batch_invariant && self.cached),
+            Unsupported,
+            "compute int8 rounds a key by its neighbours, which differ as a cache grows; leave it or batch_invariant out"
+        );
+        self.compute(Compute::Float).check()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.compute == Compute::Float,
+            Unsupported,
+            "compute int8 has kernels only for a CPU; leave it out, or use the cpu device"
+        );
         ensure!(
             self.dtype.is_float(),
             WrongType,

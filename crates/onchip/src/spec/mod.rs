@@ -2,6 +2,7 @@
 
 mod attention;
 pub(crate) mod call;
+mod compute;
 mod device;
 pub(crate) mod layer;
 mod quantized;
@@ -13,6 +14,7 @@ pub(crate) mod serving;
 mod tiles;
 
 pub use attention::AttentionSpec;
+pub use compute::Compute;
 pub use device::{Ceilings, DeviceInfo, DeviceOptions};
 pub use quantized::{QuantizedMatrix, WeightFormat};
 pub(crate) use report::KernelInfo;

@@ -5,12 +5,12 @@
 
 use core::ops::Range;
 
-use super::activations::Activations;
 use super::codes::{Block, CodeLayout, PackedCodes};
 use super::{Blocking, Part, RightFactor};
+use crate::integers::Activations;
 use crate::layer::piece::cut;
-use crate::simd::codes::{self, Bits, Dots, WORDS};
-use crate::simd::{self, Simd};
+use crate::simd::Simd;
+use crate::simd::codes::{Bits, Dots, WORDS};
 use crate::tile::{Arena, Tile};
 
 const BLOCK: usize = CodeLayout::BLOCK;
@@ -19,100 +19,6 @@ const PANEL: usize = CodeLayout::PANEL;
 const SUMS: usize = 4096;
 /// The activations that are widened at a time.
 const STAGED: usize = 256;
-
-/// The instructions that multiply bytes, on a CPU that has them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct IntegerDots(Kind);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Kind {
-    #[cfg(target_arch = "x86_64")]
-    Avx512Vnni,
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bw,
-    #[cfg(target_arch = "x86_64")]
-    AvxVnni,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "aarch64")]
-    NeonDot,
-    #[cfg(target_arch = "aarch64")]
-    Neon,
-    Portable,
-}
-
-impl IntegerDots {
-    /// The best for `kernels`. `has` is asked about `avx512bw`, `avx512vnni`, `avxvnni` and `dotprod`.
-    ///
-    /// # Safety
-    /// `has` may say yes only to features that the CPU has.
-    pub unsafe fn new(kernels: crate::Kernels, has: impl Fn(&str) -> bool) -> Self {
-        use crate::Family;
-        // Other architectures have nothing to ask about.
-        let _ = &has;
-        Self(match kernels.family() {
-            #[cfg(target_arch = "x86_64")]
-            Family::Avx512 if has("avx512bw") && has("avx512vnni") => Kind::Avx512Vnni,
-            #[cfg(target_arch = "x86_64")]
-            Family::Avx512 if has("avx512bw") => Kind::Avx512Bw,
-            #[cfg(target_arch = "x86_64")]
-            Family::Avx2 if has("avxvnni") => Kind::AvxVnni,
-            #[cfg(target_arch = "x86_64")]
-            Family::Avx512 | Family::Avx2 => Kind::Avx2,
-            #[cfg(target_arch = "aarch64")]
-            Family::Neon if has("dotprod") => Kind::NeonDot,
-            #[cfg(target_arch = "aarch64")]
-            Family::Neon => Kind::Neon,
-            Family::Portable => Kind::Portable,
-        })
-    }
-
-    /// The name of the instruction that multiplies, such as `vnni`.
-    pub const fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Vnni | Kind::AvxVnni => "vnni",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Bw | Kind::Avx2 => "maddubs",
-            #[cfg(target_arch = "aarch64")]
-            Kind::NeonDot => "sdot",
-            #[cfg(target_arch = "aarch64")]
-            Kind::Neon => "smlal",
-            Kind::Portable => "integer",
-        }
-    }
-
-    /// Whether many rows are multiplied by codes of so many bits sooner as floats. Without VNNI, 64 products
-    /// of 8 bits take four AVX-512 instructions either way, and as floats they need no scaling.
-    pub fn trails_floats(self, bits: usize) -> bool {
-        match (self.0, bits) {
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx512Bw, 8) => true,
-            _ => false,
-        }
-    }
-
-    pub(in crate::layer) fn run(self, part: &Part<'_, '_>, scratch: &mut [f32]) {
-        // SAFETY: whoever made `self` vouched for the CPU.
-        unsafe {
-            match self.0 {
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512Vnni => part.integer(codes::Avx512Vnni::new(), scratch),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512Bw => part.integer(codes::Avx512Bw::new(), scratch),
-                #[cfg(target_arch = "x86_64")]
-                Kind::AvxVnni => part.integer(codes::AvxVnni::new(), scratch),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => part.integer(simd::Avx2::new(), scratch),
-                #[cfg(target_arch = "aarch64")]
-                Kind::NeonDot => part.integer(codes::NeonDot::new(), scratch),
-                #[cfg(target_arch = "aarch64")]
-                Kind::Neon => part.integer(simd::Neon::new(), scratch),
-                Kind::Portable => part.integer::<simd::Portable>(simd::Portable, scratch),
-            }
-        }
-    }
-}
 
 pub(super) struct Memory<'a> {
     /// `[blocks, rows]`.
@@ -123,13 +29,8 @@ pub(super) struct Memory<'a> {
 
 impl<'a> Memory<'a> {
     pub fn new(blocking: &Blocking, depth: usize, arena: &mut Arena<'a>) -> Self {
-        const FLOATS: usize = size_of::<Activations>() / 4;
-        let x = arena
-            .floats(depth.div_ceil(BLOCK) * blocking.rows * FLOATS)
-            .as_chunks_mut::<FLOATS>()
-            .0;
         Self {
-            x: bytemuck::cast_slice_mut(x),
+            x: Activations::take(depth.div_ceil(BLOCK) * blocking.rows, arena),
             staging: arena.floats(STAGED),
             sums: arena.tile(blocking.rows, span(blocking)),
         }
@@ -142,7 +43,7 @@ fn span(blocking: &Blocking) -> usize {
 }
 
 impl Part<'_, '_> {
-    fn integer<D: Dots>(&self, d: D, scratch: &mut [f32]) {
+    pub(in crate::layer) fn integer<D: Dots>(&self, d: D, scratch: &mut [f32]) {
         let RightFactor::Codes(codes) = &self.product.right else {
             panic!("only codes are multiplied as integers")
         };

@@ -13,9 +13,9 @@ mod tests;
 use core::ops::Range;
 
 pub use self::codes::{CodeLayout, PackedCodes};
-pub use self::integer::IntegerDots;
 pub use self::matrix::Matrix;
 use super::piece::{self, PIECE, Piece, cut};
+use crate::integers::IntegerDots;
 use crate::simd::Simd;
 use crate::tile::{Arena, Tile};
 use crate::{Tensor, TensorMut};

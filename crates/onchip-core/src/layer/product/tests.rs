@@ -108,8 +108,9 @@ fn check_every_method(x: &[f32], codes: PackedCodes<'_>, expected: &[f32]) {
     let factors = (rows_of(x), RightFactor::Codes(codes));
     on_every_simd!(check_float_methods, factors, expected);
     for dots in integer_dots() {
-        let found =
-            multiply(factors, Method::Integer(dots), &|part, scratch| dots.run(part, scratch));
+        let found = multiply(factors, Method::Integer(dots), &|part, scratch| {
+            crate::integers::with_dots!(dots, |d| part.integer(d, scratch))
+        });
         assert_eq!(found, expected, "{dots:?} over {:?}", codes.layout);
     }
 }

@@ -29,6 +29,10 @@ pub(crate) trait Bits: Simd {
     fn and(self, words: Self::Words, mask: u32) -> Self::Words;
     /// The floats whose bits are `words | bits`.
     fn or_to_floats(self, words: Self::Words, bits: u32) -> Self::Vector;
+    /// The bits of each float.
+    fn to_words(self, floats: Self::Vector) -> Self::Words;
+    /// The lowest byte of each of four floats, first to last. The two bytes above it must be 0.
+    fn pack_bytes(self, floats: [Self::Vector; 4]) -> Self::Words;
 }
 
 /// A way to multiply bytes. Holding a value proves that the CPU has it.

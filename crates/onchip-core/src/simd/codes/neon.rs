@@ -55,6 +55,22 @@ impl Bits for Neon {
     }
 
     #[inline(always)]
+    fn to_words(self, floats: float32x4_t) -> int8x16_t {
+        // SAFETY: as above.
+        unsafe { vreinterpretq_s8_f32(floats) }
+    }
+
+    #[inline(always)]
+    fn pack_bytes(self, [a, b, c, d]: [float32x4_t; 4]) -> int8x16_t {
+        // SAFETY: as above.
+        unsafe {
+            let two = vsliq_n_u32::<8>(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b));
+            let three = vsliq_n_u32::<16>(two, vreinterpretq_u32_f32(c));
+            vreinterpretq_s8_u32(vsliq_n_u32::<24>(three, vreinterpretq_u32_f32(d)))
+        }
+    }
+
+    #[inline(always)]
     fn or_to_floats(self, words: int8x16_t, bits: u32) -> float32x4_t {
         // SAFETY: as above.
         unsafe { vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_s8(words), vdupq_n_u32(bits))) }

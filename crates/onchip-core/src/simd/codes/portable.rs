@@ -28,6 +28,16 @@ impl<const LANES: usize, const PANEL: usize> Bits for Portable<LANES, PANEL> {
     }
 
     #[inline(always)]
+    fn to_words(self, floats: [f32; LANES]) -> [u32; LANES] {
+        floats.map(f32::to_bits)
+    }
+
+    #[inline(always)]
+    fn pack_bytes(self, floats: [[f32; LANES]; 4]) -> [u32; LANES] {
+        from_fn(|lane| u32::from_le_bytes(from_fn(|byte| floats[byte][lane].to_bits() as u8)))
+    }
+
+    #[inline(always)]
     fn or_to_floats(self, words: [u32; LANES], bits: u32) -> [f32; LANES] {
         words.map(|word| f32::from_bits(word | bits))
     }

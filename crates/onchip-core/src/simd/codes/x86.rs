@@ -89,6 +89,17 @@ impl Bits for Avx2 {
         and(words: __m256i, mask: u32) -> __m256i = _mm256_and_si256(words, _mm256_set1_epi32(mask as i32));
         or_to_floats(words: __m256i, bits: u32) -> __m256 =
             _mm256_castsi256_ps(_mm256_or_si256(words, _mm256_set1_epi32(bits as i32)));
+        to_words(floats: __m256) -> __m256i = _mm256_castps_si256(floats);
+        pack_bytes(floats: [__m256; 4]) -> __m256i = _mm256_or_si256(
+            _mm256_or_si256(
+                _mm256_and_si256(_mm256_castps_si256(floats[0]), _mm256_set1_epi32(255)),
+                _mm256_slli_epi32::<8>(_mm256_castps_si256(floats[1])),
+            ),
+            _mm256_or_si256(
+                _mm256_slli_epi32::<16>(_mm256_castps_si256(floats[2])),
+                _mm256_slli_epi32::<24>(_mm256_castps_si256(floats[3])),
+            ),
+        );
     }
 }
 
@@ -108,6 +119,17 @@ impl Bits for Avx512 {
         and(words: __m512i, mask: u32) -> __m512i = _mm512_and_si512(words, _mm512_set1_epi32(mask as i32));
         or_to_floats(words: __m512i, bits: u32) -> __m512 =
             _mm512_castsi512_ps(_mm512_or_si512(words, _mm512_set1_epi32(bits as i32)));
+        to_words(floats: __m512) -> __m512i = _mm512_castps_si512(floats);
+        pack_bytes(floats: [__m512; 4]) -> __m512i = _mm512_or_si512(
+            _mm512_or_si512(
+                _mm512_and_si512(_mm512_castps_si512(floats[0]), _mm512_set1_epi32(255)),
+                _mm512_slli_epi32::<8>(_mm512_castps_si512(floats[1])),
+            ),
+            _mm512_or_si512(
+                _mm512_slli_epi32::<16>(_mm512_castps_si512(floats[2])),
+                _mm512_slli_epi32::<24>(_mm512_castps_si512(floats[3])),
+            ),
+        );
     }
 }
 

@@ -9,10 +9,10 @@ use super::scratch::Needs;
 use super::tasks::Tasks;
 use super::tensors::Shared;
 use super::tiles::{Tiles, widths};
-use super::{Engine, report};
+use super::{Engine, detect, report};
 use crate::error::Result;
 use crate::spec::call::{Action, Forward};
-use crate::spec::{AttentionSpec, Report};
+use crate::spec::{AttentionSpec, Compute, Report};
 
 /// Blocks shrink until each thread has this many, so that none is left working alone at the end.
 const BLOCKS_PER_THREAD: usize = 4;
@@ -78,7 +78,10 @@ fn plan(engine: Engine, batch: Batch<'_>) -> (Tiles, Schedule<'_>) {
     let in_page = PAGE.div_ceil(inputs.k.shape[3] * inputs.k.dtype.size());
     let spare = load.tasks / blocks(load.threads(engine.threads));
     let most = spare.min(in_page).min(largest.rows / tiles.strip);
-    if survey.most_rows > tiles.strip || most.min(kv_heads) < 2 {
+    if survey.most_rows > tiles.strip
+        || inputs.spec.compute == Compute::Int8
+        || most.min(kv_heads) < 2
+    {
         return (tiles, schedule);
     }
     let together = kv_heads.div_ceil(kv_heads.div_ceil(most));
@@ -99,9 +102,11 @@ impl Pass<'_> {
     fn attend(&self, tasks: &Tasks, scratch: &mut [f32]) {
         let (kernels, inputs) = (self.engine.kernels, &self.call.inputs);
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
+        let int8 = (inputs.spec.compute == Compute::Int8).then(|| detect::integer_dots(kernels));
         for task in tasks.claim() {
             let (cut, block, share) = cursor.task(task);
-            let sequence = self.batch.sequence(&cut.place);
+            let mut sequence = self.batch.sequence(&cut.place);
+            sequence.int8 = int8;
             if cut.shares == 1 {
                 kernels.forward(&sequence, &tiling, &block, &self.outputs(cut), scratch);
             } else {

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::thread::LocalKey;
 
-use onchip_core::Family;
+use onchip_core::{Family, IntegerDots};
 
-use super::Engine;
 use super::tiles::Tiles;
-use crate::spec::{AttentionSpec, KernelInfo, Report};
+use super::{Engine, detect};
+use crate::spec::{AttentionSpec, Compute, KernelInfo, Report};
 use crate::tensor::{DType, KvFormat};
 
 /// A thread that has met more kernels than this starts afresh.
@@ -21,6 +21,7 @@ struct Kernel {
     dtype: DType,
     cache: Option<KvFormat>,
     tiles: Tiles,
+    int8: Option<IntegerDots>,
 }
 
 pub(super) type Names<K> = RefCell<Vec<(K, Arc<KernelInfo>)>>;
@@ -37,8 +38,15 @@ pub(super) fn report(
     scratch_bytes: usize,
 ) -> Report {
     let family = engine.kernels.family();
-    let wanted =
-        Kernel { family, backward: spec.backward, dtype: spec.dtype, cache: spec.kv_format, tiles };
+    let int8 = (spec.compute == Compute::Int8).then(|| detect::integer_dots(engine.kernels));
+    let wanted = Kernel {
+        family,
+        backward: spec.backward,
+        dtype: spec.dtype,
+        cache: spec.kv_format,
+        tiles,
+        int8,
+    };
     Report { kernel: recall(&NAMES, wanted, Kernel::describe), scratch_bytes }
 }
 
@@ -69,7 +77,8 @@ impl Kernel {
         let (family, pass) =
             (self.family.name(), if self.backward { "backward" } else { "forward" });
         let cache = self.cache.map_or(String::new(), |format| format!(" over {format}"));
-        let name = format!("{family} {pass} {dtype}{cache} {rows}x{keys}");
+        let int8 = self.int8.map_or(String::new(), |dots| format!(" in int8 ({})", dots.name()));
+        let name = format!("{family} {pass} {dtype}{cache}{int8} {rows}x{keys}");
         Arc::new(KernelInfo { name, family, shared_bytes: None })
     }
 }

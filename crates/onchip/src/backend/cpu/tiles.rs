@@ -4,12 +4,14 @@ use onchip_core::Tiling;
 
 use super::Engine;
 use super::tensors::format;
-use crate::spec::AttentionSpec;
+use crate::spec::{AttentionSpec, Compute};
 
 /// Assumed where the system does not tell; nearly every CPU has at least these.
 const SMALL_CACHES: [usize; 2] = [32 << 10, 256 << 10];
 /// Every size is a multiple of this, the widest vector.
 const STEP: usize = 16;
+/// Keys are rounded to integers in blocks of this many.
+const INT8_STEP: usize = 32;
 
 /// See [`Tiling`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +45,7 @@ impl Tiles {
             true => (64, fit(l2 / 4, token, 128)),
             false => (width, fit(l2 / 4, token, fit(l1 / 2, 4 * width, 256))),
         };
+        let keys = if spec.compute == Compute::Int8 { keys / INT8_STEP * INT8_STEP } else { keys };
         let rows = fit(l2, token, 512);
         Self { rows: (rows / strip).max(1) * strip, strip, keys }
     }
@@ -60,7 +63,9 @@ impl Tiles {
 
     pub fn tiling(self, spec: &AttentionSpec) -> Tiling {
         let [head_dim, value_dim] = widths(spec);
-        Tiling::new(head_dim, value_dim).rows(self.rows).strip(self.strip).keys(self.keys)
+        let tiling =
+            Tiling::new(head_dim, value_dim).rows(self.rows).strip(self.strip).keys(self.keys);
+        if spec.compute == Compute::Int8 { tiling.int8() } else { tiling }
     }
 
     /// What each thread needs.

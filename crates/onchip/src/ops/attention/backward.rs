@@ -127,7 +127,7 @@ impl<'a> AttentionBackward<'a> {
             decode_rows: None,
             ..inputs.spec.backward(true).deterministic(deterministic)
         };
-        inputs.spec.check()?;
+        inputs.spec.check_on(location)?;
         let gradient = |name: &str, gradient: &ViewMut<'_>, of: Option<&View<'_>>| {
             let input = name.trim_start_matches("d_");
             let of = of.ok_or_else(|| {

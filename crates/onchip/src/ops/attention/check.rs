@@ -23,7 +23,7 @@ impl Attention<'_> {
             kv_format: serving.as_ref().map(|serving| serving.format),
             ..self.spec(&tensors)
         };
-        spec.check()?;
+        spec.check_on(location)?;
         let Tensors { q, kv, sizes, offsets, covered: [queries, keys], .. } = tensors;
         let Sizes { batch, heads, .. } = sizes;
         let scores = Scores([(batch, false), (heads, false), queries, keys]);
@@ -82,6 +82,7 @@ impl Attention<'_> {
             .alibi(self.alibi_slopes.is_some())
             .packed(self.offsets.is_some())
             .rope(self.rope.is_some())
+            .compute(self.compute)
             .batch_invariant(self.batch_invariant);
         let cached = self.addressing.is_used() || self.rope.is_some();
         let spec = AttentionSpec {

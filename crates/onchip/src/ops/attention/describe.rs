@@ -3,7 +3,7 @@
 use onchip_core::Align;
 
 use crate::ops::addressing::AddressingViews;
-use crate::spec::Rope;
+use crate::spec::{Compute, Rope};
 use crate::tensor::{DType, KvView, View};
 
 /// One call of exact attention: its tensors and options. Nothing is checked until it runs.
@@ -26,6 +26,7 @@ pub struct Attention<'a> {
     pub(super) rope: Option<&'a Rope>,
     pub(super) out_dtype: Option<DType>,
     pub(super) batch_invariant: bool,
+    pub(super) compute: Compute,
     pub(super) causal: bool,
     pub(super) align: Align,
     pub(super) window: (Option<usize>, Option<usize>),
@@ -62,6 +63,7 @@ impl<'a> Attention<'a> {
             rope: None,
             out_dtype: None,
             batch_invariant: false,
+            compute: Compute::Float,
             causal: false,
             align: Align::default(),
             window: (None, None),
@@ -208,6 +210,12 @@ impl<'a> Attention<'a> {
     /// however its prompt is cut into chunks. It costs some speed.
     pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
         self.batch_invariant = batch_invariant;
+        self
+    }
+
+    /// How the two products are computed. Nothing but floating point is ever chosen unasked.
+    pub fn compute(mut self, compute: Compute) -> Self {
+        self.compute = compute;
         self
     }
 
