@@ -4,7 +4,7 @@ use onchip::{AttentionSpec, DType, Device, DeviceId, DeviceOptions};
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
-use crate::common::{Printer, Result, Verdict, device, size};
+use crate::common::{Printer, Result, Verdict, board, device, size};
 
 /// Common variants: the type, the head size, and whether it is the backward pass.
 const SAMPLES: [(DType, usize, bool); 4] = [
@@ -37,6 +37,8 @@ fn describe(device: &Device) -> (String, Value) {
     let memories =
         info.memory_bytes.map(|bytes| ("memory", bytes)).into_iter().chain(info.caches.clone());
     rows.extend(memories.map(|(name, bytes)| (name.into(), size::format(bytes))));
+    let board = (device.id() == DeviceId::Cpu).then(onchip::cpu::detect);
+    rows.extend(board.iter().flat_map(board::rows));
     rows.extend(info.software.iter().map(|(name, version)| (name.to_string(), version.clone())));
     rows.push(("kernel families".into(), info.families.join(", ")));
 
@@ -70,6 +72,7 @@ fn describe(device: &Device) -> (String, Value) {
         "memory_bytes": info.memory_bytes,
         "cache_bytes": object(&info.caches),
         "software": object(&info.software),
+        "board": board.as_ref().map(board::json),
         "families": info.families,
         "kernels": kernels,
     });

@@ -2,13 +2,15 @@
 
 use std::fmt::Write;
 
-use onchip::DType;
+use onchip::cpu::{self, Board};
 use onchip::cuda::{self, Kernel};
+use onchip::{AttentionSpec, Compute, DType, DeviceOptions};
 use onchip_plan::Target;
 use serde_json::{Value, json};
 
+use crate::common::board::{self, BoardArgs};
 use crate::common::variant::VariantArgs;
-use crate::common::{Printer, Result, Verdict, target};
+use crate::common::{Error, Printer, Result, Verdict, size, target};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -18,7 +20,8 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The chip: a name such as sm_90, or cuda:N for one in hand
+    /// The chip: a name such as sm_90, cuda:N or cpu for one in hand, or a board: cortex-a78,
+    /// cortex-m7, rv64, atom or custom
     #[arg(long)]
     target: String,
     /// The size of a query and key head
@@ -32,12 +35,29 @@ pub struct Args {
     /// Compile the kernels too, to learn their registers; this needs NVRTC
     #[arg(long)]
     compile: bool,
+    /// Multiply in float, or on a CPU in int8
+    #[arg(long, value_name = "KIND", default_value_t)]
+    compute: Compute,
+    #[command(flatten)]
+    board: BoardArgs,
 }
 
 pub fn run(Command::Attention(args): &Command, printer: Printer) -> Result<Verdict> {
-    let spec = args.variant.spec(args.dtype, args.head_dim);
-    let explanation =
-        cuda::explain(&spec, &target::resolve(&args.target)?, &args.variant.options())?;
+    let spec = args.variant.spec(args.dtype, args.head_dim).compute(args.compute);
+    if let Some(board) = args.board.resolve(&args.target) {
+        return explain_board(args, &spec, &board, printer);
+    }
+    let target =
+        target::resolve(&args.target).map_err(|error| match args.target.starts_with("sm") {
+            true => error,
+            false => error.noting(format_args!("a CPU is cpu, {}", Board::NAMES.join(", "))),
+        })?;
+    if args.board != BoardArgs::default() {
+        return Err(Error::input(
+            "--instructions, --threads, --l1, --l2 and --memory-budget describe a CPU; leave them out for a GPU",
+        ));
+    }
+    let explanation = cuda::explain(&spec, &target, &args.variant.options())?;
     let target = explanation.target();
     let described =
         explanation.kernels().iter().map(|kernel| describe(kernel, target, args.compile));
@@ -59,6 +79,46 @@ pub fn run(Command::Attention(args): &Command, printer: Printer) -> Result<Verdi
         "rejected": rejected,
     });
     printer.result(text, &json)?;
+    Ok(Verdict::Success)
+}
+
+fn explain_board(
+    args: &Args,
+    spec: &AttentionSpec,
+    board: &Board,
+    printer: Printer,
+) -> Result<Verdict> {
+    if args.compile || args.variant.options() != DeviceOptions::new() {
+        return Err(Error::input(
+            "--compile, --family and --shared-memory-limit concern a GPU; leave them out for a CPU, whose family follows --instructions",
+        ));
+    }
+    let explanation = cpu::explain(spec, board, args.board.memory_budget)?;
+    let (rejected_text, rejected) =
+        rejections("Faster choices (tiles, threads)", &explanation.rejected);
+    let [l1, l2, budget] =
+        [board.caches[0], board.caches[1], explanation.budget].map(|x| x.map(size::format));
+    let text = format!(
+        "{} ({}, L1 {}, L2 {}) gets {}.\nWith {} for working memory, it has {}.\n{rejected_text}",
+        board.name,
+        board.instructions,
+        board::or_unknown(l1),
+        board::or_unknown(l2),
+        explanation.kernel,
+        budget.unwrap_or_else(|| "no limit".into()),
+        explanation.memory,
+    );
+    let json = json!({
+        "target": board.name,
+        "family": board.instructions.family(),
+        "kernel": explanation.kernel,
+        "shared_bytes": null,
+        "board": board::json(board),
+        "budget_bytes": explanation.budget,
+        "memory": board::plan_json(&explanation.memory),
+        "rejected": rejected,
+    });
+    printer.result(text.trim_end(), &json)?;
     Ok(Verdict::Success)
 }
 

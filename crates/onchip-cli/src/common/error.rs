@@ -42,6 +42,11 @@ impl Error {
         Self { message: message.to_string(), code: 1 }
     }
 
+    /// Puts a further hint after the message.
+    pub fn noting(self, hint: impl Display) -> Self {
+        Self { message: format!("{}; {hint}", self.message), ..self }
+    }
+
     /// Puts the file or flag at fault before the message.
     pub fn about(self, subject: impl Display) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }

@@ -1,5 +1,6 @@
 //! What every subcommand shares.
 
+pub mod board;
 pub mod device;
 mod error;
 pub mod file;

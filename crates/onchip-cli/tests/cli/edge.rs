@@ -21,3 +21,47 @@ fn int8_is_refused_where_it_cannot_be_honoured() {
     folder.attention("--compute int4").refused(&["--compute", "float or int8"]);
     assert_eq!(folder.file_count(), 1);
 }
+
+fn explain(flags: &str) -> Run {
+    Folder::empty().run(&format!("explain attention --head-dim 64 --dtype f32 {flags}"))
+}
+
+#[test]
+fn a_board_that_is_not_here_is_planned_for() {
+    let kernel = |flags: &str| explain(&format!("{flags} --json")).ok().json()["kernel"].clone();
+    assert_eq!(
+        kernel("--target cortex-a78 --compute int8"),
+        "neon forward f32 in int8 (sdot) 512x128"
+    );
+    assert_eq!(kernel("--target rv64 --backward"), "portable backward f32 512x128");
+    assert_eq!(kernel("--target atom"), "avx2 forward f32 512x256");
+    assert_eq!(
+        kernel("--target custom --instructions avx512 --l2 128KiB"),
+        "avx512 forward f32 256x64"
+    );
+
+    let json = explain("--target cortex-m7 --json").ok().json();
+    assert!(json["memory"]["bytes"].as_u64().unwrap() <= 64 << 10, "{json}");
+    assert!(json["rejected"][0]["reason"].as_str().unwrap().contains("needs"), "{json}");
+    assert!(explain("--target cortex-m7").ok().stdout.contains("L2 unknown"));
+    let least = json["memory"]["least_bytes"].as_u64().unwrap();
+    explain(&format!("--target cortex-m7 --memory-budget {least}")).ok();
+    explain(&format!("--target cortex-m7 --memory-budget {}", least - 1))
+        .refused(&[&least.to_string()]);
+}
+
+#[test]
+fn this_cpu_is_explained_as_it_runs() {
+    let devices = Folder::empty().run("devices --json").ok().json();
+    let (cpu, json) = (&devices["devices"][0], explain("--target cpu --json").ok().json());
+    assert_eq!(json["kernel"], cpu["kernels"][3]["kernel"]);
+    assert_eq!(json["board"]["instructions"], cpu["board"]["instructions"]);
+}
+
+#[test]
+fn flags_for_another_kind_of_chip_are_refused() {
+    explain("--target sm_90 --l1 32KiB").refused(&["describe a CPU"]);
+    explain("--target sm_90 --compute int8").refused(&["int8", "CPU"]);
+    explain("--target atom --compile").refused(&["concern a GPU"]);
+    explain("--target cortex-a9").refused(&["cortex-a78"]);
+}

@@ -46,7 +46,6 @@ fn explain_refuses_what_has_no_kernel() {
     let explain = |words: &str| Folder::empty().run(&format!("explain attention {words}"));
     explain("--target sm_75 --head-dim 64").refused(&["sm_75", "sm_80 or later"]);
     explain("--target sm_91x --head-dim 64").refused(&["--target sm_91x"]);
-    explain("--target cpu --head-dim 64").refused(&["--target cpu", "name a GPU"]);
     explain("--target sm_90 --head-dim 0").refused(&["head size"]);
     explain("--target sm_90 --head-dim 512 --backward").refused(&["256", "512"]);
     explain("--target sm_90 --head-dim 64 --dtype f32 --family hopper").refused(&["f32", "mma"]);

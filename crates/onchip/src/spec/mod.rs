@@ -1,10 +1,12 @@
 //! What operations and back ends share: specs, checked calls and reports.
 
 mod attention;
+mod board;
 pub(crate) mod call;
 mod compute;
 mod device;
 pub(crate) mod layer;
+mod memory_plan;
 mod quantized;
 mod report;
 mod rope;
@@ -14,8 +16,10 @@ pub(crate) mod serving;
 mod tiles;
 
 pub use attention::AttentionSpec;
+pub use board::{Board, Cores, Instructions, PowerSource};
 pub use compute::Compute;
 pub use device::{Ceilings, DeviceInfo, DeviceOptions};
+pub use memory_plan::{MemoryPlan, MemoryStrategy};
 pub use quantized::{QuantizedMatrix, WeightFormat};
 pub(crate) use report::KernelInfo;
 pub use report::Report;

@@ -40,7 +40,8 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
         }
     };
     // Threads on different heads never wait for each other.
-    let schedule = Schedule::new(batch, tiles, Heads { together: 1, interleave: engine.threads });
+    let schedule =
+        Schedule::new(batch, tiles, Heads { interleave: engine.threads, ..Heads::SINGLY });
     let bias_load = Load {
         tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
         work: schedule.totals.work / 2.0

@@ -71,7 +71,7 @@ fn plan(engine: Engine, batch: Batch<'_>) -> (Tiles, Schedule<'_>) {
     let lower =
         (1..=tiles.rows / tiles.strip / 2).map(|less| fitted(tiles.rows - less * tiles.strip));
     let tiles = std::iter::once(tiles).chain(lower).min_by_key(time).unwrap_or(tiles);
-    let schedule = Schedule::new(batch, tiles, Heads { together: 1, interleave: 1 });
+    let schedule = Schedule::new(batch, tiles, Heads::SINGLY);
 
     // With a single strip to a head, reading is the work, and it is fastest a page of heads at a time.
     let (load, kv_heads) = (schedule.load(), inputs.sizes.kv_heads);
@@ -86,7 +86,7 @@ fn plan(engine: Engine, batch: Batch<'_>) -> (Tiles, Schedule<'_>) {
     }
     let together = kv_heads.div_ceil(kv_heads.div_ceil(most));
     let tiles = Tiles { rows: together * tiles.strip, ..tiles };
-    (tiles, Schedule::new(batch, tiles, Heads { together, interleave: 1 }))
+    (tiles, Schedule::new(batch, tiles, Heads { together, ..Heads::SINGLY }))
 }
 
 struct Pass<'a> {

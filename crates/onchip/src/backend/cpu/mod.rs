@@ -3,6 +3,8 @@
 mod append;
 mod backward;
 mod batch;
+mod board;
+mod budget;
 mod cache;
 mod ceilings;
 mod detect;
@@ -14,6 +16,7 @@ mod pool;
 mod report;
 mod schedule;
 mod scratch;
+mod system;
 mod tasks;
 mod tensors;
 mod tiles;
@@ -22,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use onchip_core::Kernels;
 
+pub use self::board::{Explanation, detect, explain};
 use self::detect::Machine;
 use self::tiles::Tiles;
 use super::{Backend, Memory};

@@ -4,8 +4,6 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::thread::LocalKey;
 
-use onchip_core::{Family, IntegerDots};
-
 use super::tiles::Tiles;
 use super::{Engine, detect};
 use crate::spec::{AttentionSpec, Compute, KernelInfo, Report};
@@ -16,12 +14,13 @@ const MOST_NAMES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 struct Kernel {
-    family: Family,
+    family: &'static str,
+    /// The instruction that multiplies bytes, if the products are of integers.
+    int8: Option<&'static str>,
     backward: bool,
     dtype: DType,
     cache: Option<KvFormat>,
     tiles: Tiles,
-    int8: Option<IntegerDots>,
 }
 
 pub(super) type Names<K> = RefCell<Vec<(K, Arc<KernelInfo>)>>;
@@ -37,17 +36,19 @@ pub(super) fn report(
     tiles: Tiles,
     scratch_bytes: usize,
 ) -> Report {
-    let family = engine.kernels.family();
-    let int8 = (spec.compute == Compute::Int8).then(|| detect::integer_dots(engine.kernels));
-    let wanted = Kernel {
-        family,
-        backward: spec.backward,
-        dtype: spec.dtype,
-        cache: spec.kv_format,
-        tiles,
-        int8,
-    };
+    let int8 = (spec.compute == Compute::Int8).then(|| detect::integer_dots(engine.kernels).name());
+    let wanted = Kernel::new(engine.kernels.family().name(), int8, spec, tiles);
     Report { kernel: recall(&NAMES, wanted, Kernel::describe), scratch_bytes }
+}
+
+/// The name that a kernel has on any machine.
+pub(super) fn name(
+    family: &'static str,
+    int8: Option<&'static str>,
+    spec: &AttentionSpec,
+    tiles: Tiles,
+) -> String {
+    Kernel::new(family, int8, spec, tiles).describe().name.clone()
 }
 
 /// The description of a kernel, made now unless this thread has it.
@@ -72,12 +73,27 @@ pub(super) fn recall<K: Copy + PartialEq>(
 }
 
 impl Kernel {
+    fn new(
+        family: &'static str,
+        int8: Option<&'static str>,
+        spec: &AttentionSpec,
+        tiles: Tiles,
+    ) -> Self {
+        Self {
+            family,
+            int8,
+            backward: spec.backward,
+            dtype: spec.dtype,
+            cache: spec.kv_format,
+            tiles,
+        }
+    }
+
     fn describe(self) -> Arc<KernelInfo> {
         let Self { dtype, tiles: Tiles { rows, keys, .. }, .. } = self;
-        let (family, pass) =
-            (self.family.name(), if self.backward { "backward" } else { "forward" });
+        let (family, pass) = (self.family, if self.backward { "backward" } else { "forward" });
         let cache = self.cache.map_or(String::new(), |format| format!(" over {format}"));
-        let int8 = self.int8.map_or(String::new(), |dots| format!(" in int8 ({})", dots.name()));
+        let int8 = self.int8.map_or(String::new(), |dots| format!(" in int8 ({dots})"));
         let name = format!("{family} {pass} {dtype}{cache}{int8} {rows}x{keys}");
         Arc::new(KernelInfo { name, family, shared_bytes: None })
     }

@@ -108,6 +108,12 @@ pub(super) struct Heads {
     pub together: usize,
     /// Neighbouring tasks are of this many different groups.
     pub interleave: usize,
+    /// Whether a head with few rows may have its keys cut into shares.
+    pub split_keys: bool,
+}
+
+impl Heads {
+    pub const SINGLY: Self = Self { together: 1, interleave: 1, split_keys: true };
 }
 
 pub(super) struct Schedule<'a> {
@@ -159,7 +165,8 @@ impl<'a> Schedule<'a> {
         let seen = band.keys_seen(0..queries, queries, keys);
         let (mut shares, mut share_keys, mut skipped_shares) = (1, 0, 0);
         // A token that may also come in a long chunk must be summed as it would be there.
-        if (1..=MOST_SHARED_ROWS).contains(&rows) && !spec.batch_invariant {
+        if (1..=MOST_SHARED_ROWS).contains(&rows) && self.heads.split_keys && !spec.batch_invariant
+        {
             let least =
                 LEAST_SHARE_KEYS.max(SHARE_KEYS_PER_ROW * rows).max(seen.len() / MOST_SHARES);
             if seen.len() >= 2 * least {
@@ -201,7 +208,7 @@ impl Cursor<'_> {
     pub fn task(&mut self, task: usize) -> (&Cut, Block, usize) {
         let schedule = self.schedule;
         let (cut, task) = self.seek(task, |totals| totals.tasks);
-        let (kv_heads, Heads { together, interleave }) =
+        let (kv_heads, Heads { together, interleave, .. }) =
             (schedule.batch.inputs.sizes.kv_heads, schedule.heads);
         let (groups, per_group) = (kv_heads.div_ceil(together), cut.blocks * cut.shares);
         // The shares of neighbouring heads usually lie side by side in memory.

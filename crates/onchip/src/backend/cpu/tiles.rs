@@ -9,9 +9,9 @@ use crate::spec::{AttentionSpec, Compute};
 /// Assumed where the system does not tell; nearly every CPU has at least these.
 const SMALL_CACHES: [usize; 2] = [32 << 10, 256 << 10];
 /// Every size is a multiple of this, the widest vector.
-const STEP: usize = 16;
+pub(super) const STEP: usize = 16;
 /// Keys are rounded to integers in blocks of this many.
-const INT8_STEP: usize = 32;
+pub(super) const INT8_STEP: usize = 32;
 
 /// See [`Tiling`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,15 +31,19 @@ impl Tiles {
     /// The tiles of a large call. A strip's scores stay in L1 and a tile's keys in L2. A block's rows
     /// may spill from L2: they are read in order, which costs less than copying the keys more often.
     pub fn largest(engine: Engine, spec: &AttentionSpec) -> Self {
-        let [l1, l2] =
-            [0, 1].map(|level| engine.machine.caches[level].unwrap_or(SMALL_CACHES[level]));
+        Self::for_chip(engine.machine.caches, engine.kernels.register_width(), spec)
+    }
+
+    /// As [`largest`](Self::largest), for any caches and any width of register tile.
+    pub fn for_chip(caches: [Option<usize>; 3], width: usize, spec: &AttentionSpec) -> Self {
+        let [l1, l2] = [0, 1].map(|level| caches[level].unwrap_or(SMALL_CACHES[level]));
         // Some systems report an L2 that a whole cluster of cores shares.
         let l2 = l2.min(2 << 20);
         let token = 4 * (spec.head_dim + spec.value_dim);
         let fit = |bytes: usize, each: usize, most: usize| {
             (bytes / each / STEP * STEP).clamp(2 * STEP, most)
         };
-        let width = engine.kernels.register_width().max(STEP);
+        let width = width.max(STEP);
         let (strip, keys) = match spec.backward {
             // A strip's rows are the depth of two of the backward products.
             true => (64, fit(l2 / 4, token, 128)),
