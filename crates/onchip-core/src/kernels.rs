@@ -142,12 +142,31 @@ impl Kernels {
         sequence: &Sequence<'_>,
         tiling: &Tiling,
         block: &Block,
-        share: (&TensorMut<'_>, usize),
+        (shares, share): (&TensorMut<'_>, usize),
         scratch: &mut [f32],
     ) {
         self.attend(
             (sequence, tiling, block),
-            Ending::Share { shares: share.0, share: share.1 },
+            Ending::Share { shares, share, extends: false },
+            scratch,
+        );
+    }
+
+    /// As [`forward_share`](Self::forward_share), on top of the keys that the share has already. A share
+    /// of no keys is all zeros, but for -inf in its last column but one.
+    ///
+    /// It reads no key or value outside the block's, widened to multiples of 32.
+    pub fn extend_share(
+        self,
+        sequence: &Sequence<'_>,
+        tiling: &Tiling,
+        block: &Block,
+        (shares, share): (&TensorMut<'_>, usize),
+        scratch: &mut [f32],
+    ) {
+        self.attend(
+            (sequence, tiling, block),
+            Ending::Share { shares, share, extends: true },
             scratch,
         );
     }

@@ -125,7 +125,8 @@ impl<'a> Tensor<'a> {
     /// Borrows elements at any strides, counted in elements. A stride of 0 broadcasts.
     ///
     /// # Safety
-    /// Every element that `shape` and `strides` reach must be aligned, readable and unchanged for `'a`.
+    /// Every element that `shape` and `strides` reach must be aligned, readable and unchanged for `'a`,
+    /// except those that each kernel which is given the tensor promises not to read.
     #[inline]
     pub unsafe fn from_raw_parts(
         first: *const u8,

@@ -53,8 +53,9 @@ pub use ops::layer::{
 pub use ops::merge::{Merge, MergeResult};
 pub use recording::Recording;
 pub use spec::{
-    AttentionSpec, Ceilings, Compute, DeviceInfo, DeviceOptions, MemoryPlan, MemoryStrategy,
-    QuantizedMatrix, Report, Rope, RopeScaling, RopeValue, Tiles, WeightFormat, Yarn,
+    AttentionSpec, Ceilings, Compute, DeviceInfo, DeviceOptions, KvFile, MemoryPlan,
+    MemoryStrategy, QuantizedMatrix, Report, Rope, RopeScaling, RopeValue, Tiles, WeightFormat,
+    Yarn,
 };
 pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};
 pub use weights::QuantizedWeights;

@@ -41,6 +41,7 @@ impl CacheArgs {
             rope: rope.transpose()?,
             out_dtype: self.out_dtype,
             has_format: self.kv_format.is_some(),
+            memory_budget: None,
         })
     }
 

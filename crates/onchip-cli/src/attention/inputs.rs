@@ -1,11 +1,11 @@
 //! The tensors of a call, from a file to a device.
 
-use onchip::{Attention, Buffer, DType, Device, Kv, Rope};
+use onchip::{Attention, Buffer, DType, Device, Kv, KvFile, Rope};
 use onchip_check::{Options, Problem, Serving, Tensor};
-use safetensors::SafeTensors;
 
 use super::stored::{Indices, Stored};
-use crate::common::kv::KvBuffer;
+use super::tensor_file::TensorFile;
+use crate::common::kv::{self, KvBuffer};
 use crate::common::{Error, Result, warn};
 
 const KNOWN: [&str; 16] = [
@@ -38,12 +38,25 @@ pub struct Settings {
     pub out_dtype: Option<DType>,
     /// Whether `k` and `v` are to be stored in another format, so that their type need not be that of `q`.
     pub has_format: bool,
+    /// The most working memory of a pass.
+    pub memory_budget: Option<usize>,
+}
+
+/// How much of a file is read.
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    /// `k` and `v` stay in the file.
+    pub streams: bool,
+    /// See [`Stored::is_hollow`].
+    pub is_hollow: bool,
 }
 
 pub struct Inputs {
     pub q: Buffer,
     pub k: Buffer,
     pub v: Buffer,
+    /// If there is one, `k` and `v` are empty.
+    kv_file: Option<KvFile>,
     pub bias: Option<Buffer>,
     mask: Option<Buffer>,
     alibi_slopes: Option<Buffer>,
@@ -59,11 +72,15 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub fn load(file: &SafeTensors<'_>, device: &Device) -> Result<Self> {
+    pub fn load(
+        file: &TensorFile,
+        device: &Device,
+        Reading { streams, is_hollow }: Reading,
+    ) -> Result<Self> {
         check_names(file)?;
-        let find = |name| file.tensor(name).ok().map(|view| Stored { name, view });
+        let find = |name| file.info(name).map(|info| Stored { name, info, file, is_hollow });
         let required = |name| match find(name) {
-            Some(tensor) => tensor.floats_or_fp8(device),
+            Some(tensor) => Ok(tensor),
             None => Err(Error::input(format!(
                 "there is no tensor named {name} (it holds {}); save the queries, keys and values as q, k and v",
                 list(file.names())
@@ -72,10 +89,15 @@ impl Inputs {
         let optional = |name| find(name).map(|tensor| tensor.any_floats(device)).transpose();
         let indices = |name| find(name).map(|tensor| tensor.indices()).transpose();
         let factor = |name| find(name).map(|tensor| tensor.f32s(device)).transpose();
+        let side = |name| match streams {
+            true => Ok(Buffer::zeros(device, DType::F32, &[0])?),
+            false => required(name)?.floats_or_fp8(device),
+        };
         let inputs = Self {
-            q: required("q")?,
-            k: required("k")?,
-            v: required("v")?,
+            q: required("q")?.floats_or_fp8(device)?,
+            k: side("k")?,
+            v: side("v")?,
+            kv_file: if streams { Some(required("k")?.in_file(&required("v")?)?) } else { None },
             d_out: find("d_out").map(|tensor| tensor.floats(device)).transpose()?,
             mask: find("mask").map(|tensor| tensor.mask(device)).transpose()?,
             cu_seqlens_q: indices("cu_seqlens_q")?,
@@ -90,7 +112,7 @@ impl Inputs {
         };
         let unknown: Vec<_> =
             file.names().into_iter().filter(|name| !KNOWN.contains(name)).collect();
-        if !unknown.is_empty() {
+        if !unknown.is_empty() && !is_hollow {
             warn(format_args!(
                 "ignoring {}; the tensors that are read are {}",
                 list(unknown),
@@ -98,6 +120,15 @@ impl Inputs {
             ));
         }
         Ok(inputs)
+    }
+
+    /// The memory that the tensors take.
+    pub fn bytes(&self) -> usize {
+        let Self { q, k, v, bias, mask, alibi_slopes, sinks, factors, d_out, d_lse, .. } = self;
+        let optional = [bias, mask, alibi_slopes, sinks, d_out, d_lse].into_iter().chain(factors);
+        let indices = [&self.cu_seqlens_q, &self.cu_seqlens_k, &self.page_table, &self.kv_lengths];
+        let indices = indices.into_iter().flatten().map(|indices| size_of_val(&indices.values[..]));
+        [q, k, v].into_iter().chain(optional.flatten()).map(kv::bytes).chain(indices).sum()
     }
 
     pub fn out_dtype(&self, settings: &Settings) -> DType {
@@ -112,13 +143,15 @@ impl Inputs {
         stored: Option<&'a [KvBuffer; 2]>,
     ) -> Result<Attention<'a>> {
         let [q, k, v] = [&self.q, &self.k, &self.v].map(Buffer::view);
-        let call = match stored {
-            Some([k, v]) => Attention::over_cache(q, k.view(), v.view()),
-            None if settings.has_format || self.kv_lengths.is_some() => {
+        let call = match (stored, &self.kv_file) {
+            (Some([k, v]), _) => Attention::over_cache(q, k.view(), v.view()),
+            (_, Some(file)) => Attention::over_file(q, file),
+            _ if settings.has_format || self.kv_lengths.is_some() => {
                 Attention::over_cache(q, Kv::floats(k), Kv::floats(v))
             }
-            None => Attention::new(q, k, v),
+            _ => Attention::new(q, k, v),
         };
+        let call = settings.memory_budget.into_iter().fold(call, Attention::memory_budget);
         let call = settings.rope.iter().fold(settings.options.apply(call), Attention::rope);
         let call = settings.out_dtype.into_iter().fold(call, Attention::out_dtype);
         let [q_scale, k_scale, v_scale] = &self.factors;
@@ -169,9 +202,9 @@ impl Inputs {
     }
 }
 
-fn check_names(file: &SafeTensors<'_>) -> Result<()> {
-    let has = |name| file.tensor(name).is_ok();
-    let has_batch = file.tensor("k").is_ok_and(|k| k.shape().len() == 4);
+fn check_names(file: &TensorFile) -> Result<()> {
+    let has = |name| file.info(name).is_some();
+    let has_batch = file.info("k").is_some_and(|k| k.shape.len() == 4);
     if has("cu_seqlens_q") && !has("cu_seqlens_k") && !has_batch {
         return Err(Error::input(
             "there is cu_seqlens_q but no cu_seqlens_k; add cu_seqlens_k, or give k and v as a cache of four axes",

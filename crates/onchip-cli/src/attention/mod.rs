@@ -1,9 +1,11 @@
 //! `onchip attention`: one call on the tensors of a file.
 
+mod budget;
 mod cache;
 mod inputs;
 mod stored;
 mod summary;
+mod tensor_file;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,10 +17,11 @@ use crate::common::device::DeviceArgs;
 use crate::common::kv::{self, KvBuffer};
 use crate::common::passes::{Backward, Forward, Pass};
 use crate::common::scores::{self, ScoreArgs};
-use crate::common::{Error, Printer, Result, Verdict, file, size};
+use crate::common::{Error, Printer, Result, Verdict, file, size, warn};
 use cache::CacheArgs;
-use inputs::{Inputs, Settings};
+use inputs::{Inputs, Reading, Settings};
 use summary::{CacheSummary, Summary, Timed};
+use tensor_file::TensorFile;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,12 +50,13 @@ pub struct Args {
     /// Multiply in float, or on a CPU in int8, which is off by a percent or two
     #[arg(long, value_name = "KIND", default_value_t)]
     compute: Compute,
-    #[arg(long, hide = true, value_parser = size::parse)]
+    /// On a CPU, hold all tensors and working memory to this size, such as 64MiB, reading k and v from the
+    /// file piece by piece if need be
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     memory_budget: Option<usize>,
 }
 
 pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
-    refuse_what_is_not_built(args)?;
     check_output(args)?;
     args.device.cap_reference_threads();
     let mut options = args.scores.options();
@@ -60,26 +64,40 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     options.dropout = args.dropout.map(|probability| (probability, args.seed.unwrap_or(0)));
 
     let in_file = |error: Error| error.about(args.input.display());
-    let bytes = file::read(&args.input)?;
-    let tensors = stored::parse(&bytes).map_err(in_file)?;
+    let file = TensorFile::open(&args.input)?;
     let device = args.device.open()?;
-    let inputs = Inputs::load(&tensors, &device).map_err(in_file)?;
-    drop(bytes);
+    let spending =
+        args.memory_budget.map(|bytes| budget::spend(bytes, args, options, &file, &device));
+    let spending = spending.transpose()?;
+    let streams = spending.is_some_and(|spending| spending.streams);
+    let inputs =
+        Inputs::load(&file, &device, Reading { streams, is_hollow: false }).map_err(in_file)?;
 
-    let settings = args.cache.settings(options, &inputs)?;
+    let mut settings = args.cache.settings(options, &inputs)?;
+    settings.memory_budget = spending.map(|spending| spending.budget - spending.tensors);
     let stored = args.cache.store(&device, &inputs, &settings).map_err(in_file)?;
     let call = inputs.attention(&settings, stored.as_ref()).map_err(in_file)?;
     let mut forward =
         Forward::new(&device, call, inputs.out_dtype(&settings)).map_err(|e| in_file(e.into()))?;
-    let mut passes = vec![timed("forward", &device, &mut forward)?];
+    let mut passes = vec![timed("forward", &device, &mut forward, &settings)?];
+    forward.release_scratch()?;
     let mut backward = backward(&device, &inputs, &forward).map_err(|e| in_file(e.into()))?;
     let mut results = forward.results();
     if let Some(backward) = &mut backward {
-        passes.push(timed("backward", &device, backward)?);
+        passes.push(timed("backward", &device, backward, &settings)?);
         results.extend(backward.results());
     }
 
-    let checked = args.check.then(|| compare(&inputs, &settings, stored.as_ref(), &results));
+    if args.check && spending.is_some() {
+        warn(
+            "the call has kept its budget, but --check now holds every tensor in memory, also as f64",
+        );
+    }
+    let checked = args.check.then(|| {
+        let whole =
+            streams.then(|| Inputs::load(&file, &device, Reading::default())).transpose()?;
+        compare(whole.as_ref().unwrap_or(&inputs), &settings, stored.as_ref(), &results)
+    });
     let (comparisons, relative_error) = checked.transpose()?.unzip();
     let cache = args.cache.kv_format.zip(stored.as_ref()).map(|(format, [k, v])| CacheSummary {
         format,
@@ -96,25 +114,12 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         results,
         comparisons,
         cache,
+        spending,
         int8_error: relative_error.flatten().filter(|_| args.compute == Compute::Int8),
         output: args.output.as_deref(),
     };
     printer.result(&summary, &summary.json())?;
     Ok(Verdict::of(summary.within_tolerance() != Some(false)))
-}
-
-fn refuse_what_is_not_built(args: &Args) -> Result<()> {
-    let flags = [(
-        args.memory_budget.is_some(),
-        "--memory-budget",
-        "holds all the tensors in the device's memory at once",
-    )];
-    match flags.into_iter().find(|(given, ..)| *given) {
-        Some((_, flag, reason)) => Err(Error::input(format!(
-            "{flag} is not supported: this version {reason}; leave the flag out"
-        ))),
-        None => Ok(()),
-    }
 }
 
 fn check_output(args: &Args) -> Result<()> {
@@ -140,12 +145,18 @@ fn backward<'a>(
 }
 
 /// A short pass runs twice, since the first run would mostly time the waking of the device.
-fn timed(name: &'static str, device: &Device, pass: &mut impl Pass) -> Result<Timed> {
+fn timed(
+    name: &'static str,
+    device: &Device,
+    pass: &mut impl Pass,
+    settings: &Settings,
+) -> Result<Timed> {
     let mut time = device.time(|| pass.run())?;
     if time < Duration::from_millis(100) {
         time = device.time(|| pass.run())?;
     }
-    Ok(Timed { name, report: pass.report().clone(), time })
+    let memory = settings.memory_budget.map(|_| pass.memory_plan()).transpose()?;
+    Ok(Timed { name, report: pass.report().clone(), time, memory })
 }
 
 /// Each result against f64 and, if the inputs were `stored` or rounded to integers, what that did to the output.

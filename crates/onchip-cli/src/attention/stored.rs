@@ -1,45 +1,27 @@
 //! Tensors in safetensors files.
 
+use std::io;
 use std::path::Path;
 
-use onchip::{Buffer, DType, Device, View};
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use onchip::{Buffer, DType, Device, KvFile, View};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::common::{Error, Result, file, warn};
+use super::tensor_file::{CHUNK, TensorFile};
+use crate::common::{Error, Result, file, kv, warn};
 
 const FLOATS: [(Dtype, DType); 3] =
     [(Dtype::F32, DType::F32), (Dtype::F16, DType::F16), (Dtype::BF16, DType::BF16)];
 
 const FP8: [(Dtype, DType); 2] = [(Dtype::F8_E4M3, DType::F8E4M3), (Dtype::F8_E5M2, DType::F8E5M2)];
 
-/// Reads the header, and checks it against the length of the data.
-pub fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>> {
-    use SafeTensorError::{InvalidHeaderLength, MetadataIncompleteBuffer};
-    const SAVE: &str = "save the tensors with safetensors' save_file";
-    let length = bytes.len();
-    SafeTensors::deserialize(bytes).map_err(|error| {
-        Error::input(match error {
-            _ if bytes.is_empty() => format!("the file is empty; {SAVE}"),
-            _ if bytes.starts_with(b"PK\x03\x04") => {
-                format!("this is a zip archive, as torch.save and numpy.savez write; {SAVE}")
-            }
-            _ if bytes.starts_with(b"version https://git-lfs") => {
-                "this is a Git LFS pointer; fetch the file itself with `git lfs pull`".into()
-            }
-            InvalidHeaderLength | MetadataIncompleteBuffer if bytes.get(8) == Some(&b'{') => format!(
-                "its header does not match its {length} bytes, so the file is truncated or damaged; \
-                 copy or save it again"
-            ),
-            error => format!("this is not a whole safetensors file ({error}); {SAVE}"),
-        })
-    })
-}
-
-/// A tensor in a file. Its bytes may have any alignment.
+/// A tensor in a file.
 pub struct Stored<'a> {
     pub name: &'static str,
-    pub view: TensorView<'a>,
+    pub info: &'a TensorInfo,
+    pub file: &'a TensorFile,
+    /// Buffers are left as zeros, which take no memory until they are touched. That is enough to plan with.
+    pub is_hollow: bool,
 }
 
 /// Offsets, lengths or a page table. They stay on the host for every device, so that a fault is an error.
@@ -57,77 +39,123 @@ impl Indices {
 impl Stored<'_> {
     /// Copies f32, f16 or bf16 data to the device as it is.
     pub fn floats(&self, device: &Device) -> Result<Buffer> {
-        let found = FLOATS.iter().find(|(stored, _)| *stored == self.view.dtype());
-        let &(_, dtype) = found.ok_or_else(|| self.wrong_type("convert it to f32, f16 or bf16"))?;
-        self.named(Buffer::from_bytes(device, self.view.data(), dtype, self.view.shape()))
+        self.buffer(device, self.dtype_among(&FLOATS)?, <[u8]>::to_vec)
     }
 
     /// As [`floats`](Self::floats), but also takes f64, which NumPy makes unasked, and rounds it to f32.
     pub fn any_floats(&self, device: &Device) -> Result<Buffer> {
-        if self.view.dtype() != Dtype::F64 {
+        if self.info.dtype != Dtype::F64 {
             return self.floats(device);
         }
-        warn(format_args!("{} is f64, and is rounded to f32", self.name));
-        let numbers = self.view.data().as_chunks().0.iter();
-        let rounded: Vec<_> = numbers.map(|&bytes| f64::from_le_bytes(bytes) as f32).collect();
-        self.named(Buffer::from_slice(device, &rounded, self.view.shape()))
+        if !self.is_hollow {
+            warn(format_args!("{} is f64, and is rounded to f32", self.name));
+        }
+        self.buffer(device, DType::F32, |bytes| {
+            let numbers = bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
+            numbers.flat_map(|number| (number as f32).to_ne_bytes()).collect()
+        })
     }
 
     /// As [`floats`](Self::floats), but also takes FP8.
     pub fn floats_or_fp8(&self, device: &Device) -> Result<Buffer> {
-        let Some(&(_, dtype)) = FP8.iter().find(|(stored, _)| *stored == self.view.dtype()) else {
-            return self.floats(device);
-        };
-        self.named(Buffer::from_bytes(device, self.view.data(), dtype, self.view.shape()))
+        self.buffer(device, self.float_or_fp8_type()?, <[u8]>::to_vec)
+    }
+
+    /// Leaves these keys, and their values, in the file.
+    pub fn in_file(&self, v: &Self) -> Result<KvFile> {
+        let dtype = self.float_or_fp8_type()?;
+        if v.info.dtype != self.info.dtype {
+            return Err(v.wrong_type(&format!("convert it to {dtype} like k")));
+        }
+        let [k, v] = [self.info, v.info].map(|info| (self.file.offset(info), &info.shape[..]));
+        Ok(KvFile::new(self.file.handle()?, dtype, k, v)?)
     }
 
     /// As [`any_floats`](Self::any_floats), always as f32.
     pub fn f32s(&self, device: &Device) -> Result<Buffer> {
         let values = self.any_floats(&Device::cpu()?)?.to_f32()?;
-        self.named(Buffer::from_slice(device, &values, self.view.shape()))
+        self.named(Buffer::from_slice(device, &values, &self.info.shape))
     }
 
     /// Booleans, or integers of which all but 0 are true.
     pub fn mask(&self, device: &Device) -> Result<Buffer> {
-        let integers = self.integers();
-        let integers = integers.ok_or_else(|| {
-            self.wrong_type("convert it to bool, or name it bias if it is to be added")
-        })?;
-        let keep: Vec<_> = integers.map(|value| value != 0).collect();
-        self.named(Buffer::from_slice(device, &keep, self.view.shape()))
+        let mend = "convert it to bool, or name it bias if it is to be added";
+        let signed = self.is_signed().ok_or_else(|| self.wrong_type(mend))?;
+        self.buffer(device, DType::Bool, |bytes| {
+            self.integers(bytes, signed).map(|x| u8::from(x != 0)).collect()
+        })
     }
 
     /// Integers, of any type, that fit in i32.
     pub fn indices(&self) -> Result<Indices> {
-        let (name, shape) = (self.name, self.view.shape());
-        let integers = self.integers().filter(|_| self.view.dtype() != Dtype::BOOL);
-        let integers = integers.ok_or_else(|| self.wrong_type("convert it to i32"))?;
-        let narrow = |value| {
-            i32::try_from(value).map_err(|_| {
-                Error::input(format!(
-                    "{name} holds {value}, which does not fit in i32; give counts of tokens, or numbers of pages"
-                ))
-            })
-        };
-        Ok(Indices { values: integers.map(narrow).collect::<Result<_>>()?, shape: shape.to_vec() })
+        let signed = self.is_signed().filter(|_| self.info.dtype != Dtype::BOOL);
+        let (name, signed) =
+            (self.name, signed.ok_or_else(|| self.wrong_type("convert it to i32"))?);
+        let mut values = Vec::new();
+        self.file.read(self.info, |bytes| {
+            for value in self.integers(bytes, signed) {
+                values.push(i32::try_from(value).map_err(|_| {
+                    Error::input(format!(
+                        "{name} holds {value}, which does not fit in i32; give counts of tokens, or numbers of pages"
+                    ))
+                })?);
+            }
+            Ok(())
+        })?;
+        Ok(Indices { values, shape: self.info.shape.clone() })
     }
 
-    fn integers(&self) -> Option<impl Iterator<Item = i128>> {
-        let signed = match self.view.dtype() {
-            Dtype::BOOL | Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => false,
-            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => true,
-            _ => return None,
-        };
-        let size = self.view.dtype().bitsize() / 8;
-        Some(self.view.data().chunks_exact(size).map(move |bytes| {
+    /// `convert` makes the buffer's bytes from the file's.
+    fn buffer(
+        &self,
+        device: &Device,
+        dtype: DType,
+        convert: impl Fn(&[u8]) -> Vec<u8>,
+    ) -> Result<Buffer> {
+        let (mut buffer, mut offset) =
+            (self.named(Buffer::zeros(device, dtype, &self.info.shape))?, 0);
+        if !self.is_hollow {
+            self.file.read(self.info, |bytes| {
+                let bytes = convert(bytes);
+                buffer.write_bytes(offset, &bytes)?;
+                offset += bytes.len();
+                Ok(())
+            })?;
+        }
+        Ok(buffer)
+    }
+
+    fn float_or_fp8_type(&self) -> Result<DType> {
+        self.dtype_among(&FP8).or_else(|_| self.dtype_among(&FLOATS))
+    }
+
+    fn dtype_among(&self, types: &[(Dtype, DType)]) -> Result<DType> {
+        let found = types.iter().find(|(stored, _)| *stored == self.info.dtype);
+        found
+            .map(|&(_, dtype)| dtype)
+            .ok_or_else(|| self.wrong_type("convert it to f32, f16 or bf16"))
+    }
+
+    /// `None` if it holds no integers.
+    fn is_signed(&self) -> Option<bool> {
+        match self.info.dtype {
+            Dtype::BOOL | Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => Some(false),
+            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => Some(true),
+            _ => None,
+        }
+    }
+
+    fn integers(&self, bytes: &[u8], signed: bool) -> impl Iterator<Item = i128> {
+        let size = self.info.dtype.bitsize() / 8;
+        bytes.chunks_exact(size).map(move |bytes| {
             let mut wide = [if signed && bytes[size - 1] >= 0x80 { 0xff } else { 0 }; 16];
             wide[..size].copy_from_slice(bytes);
             i128::from_le_bytes(wide)
-        }))
+        })
     }
 
     fn wrong_type(&self, mend: &str) -> Error {
-        let dtype = self.view.dtype().to_string().to_lowercase();
+        let dtype = self.info.dtype.to_string().to_lowercase();
         Error::input(format!("{} is {dtype}; {mend}", self.name))
     }
 
@@ -138,16 +166,33 @@ impl Stored<'_> {
 
 /// Writes float buffers, whole or not at all.
 pub fn save(path: &Path, tensors: &[(&str, &Buffer)]) -> Result<()> {
-    let data =
-        tensors.iter().map(|(_, buffer)| buffer.to_bytes()).collect::<onchip::Result<Vec<_>>>()?;
-    let views = tensors.iter().zip(&data).map(|(&(name, buffer), data)| {
+    // With the widest types first, every tensor is aligned.
+    let (mut tensors, mut end) = (tensors.to_vec(), 0);
+    tensors.sort_by_key(|(_, buffer)| std::cmp::Reverse(buffer.dtype().bits()));
+    let infos = tensors.iter().map(|&(name, buffer)| {
         let found = FLOATS.iter().find(|(_, dtype)| *dtype == buffer.dtype());
-        let &(dtype, _) = found.expect("results are floats");
-        Ok((name, TensorView::new(dtype, buffer.shape().to_vec(), data)?))
+        let (&(dtype, _), start) = (found.expect("results are floats"), end);
+        end += kv::bytes(buffer);
+        (
+            name.into(),
+            TensorInfo { dtype, shape: buffer.shape().to_vec(), data_offsets: (start, end) },
+        )
     });
-    let bytes = views
-        .collect::<Result<Vec<_>, SafeTensorError>>()
-        .and_then(|views| safetensors::serialize(views, None))
+    let header = Metadata::new(None, infos.collect())
         .map_err(|error| Error::failed(error).about(path.display()))?;
-    file::write_whole(path, &[&bytes])
+    file::write_whole_with(path, |writer| {
+        let mut header = serde_json::to_vec(&header)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+        writer.write_all(&(header.len() as u64).to_le_bytes())?;
+        writer.write_all(&header)?;
+        let mut chunk = vec![0; CHUNK];
+        for (_, buffer) in &tensors {
+            for done in (0..kv::bytes(buffer)).step_by(CHUNK) {
+                let chunk = &mut chunk[..CHUNK.min(kv::bytes(buffer) - done)];
+                buffer.read_bytes(done, chunk).map_err(io::Error::other)?;
+                writer.write_all(chunk)?;
+            }
+        }
+        Ok(())
+    })
 }

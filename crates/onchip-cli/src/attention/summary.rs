@@ -4,16 +4,19 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use onchip::{Buffer, Device, KvFormat, Report};
+use onchip::{Buffer, Device, KvFormat, MemoryPlan, Report};
 use onchip_check::Comparison;
 use serde_json::{Value, json};
 
-use crate::common::size;
+use super::budget::Spending;
+use crate::common::{board, size};
 
 pub struct Timed {
     pub name: &'static str,
     pub report: Report,
     pub time: Duration,
+    /// If there was a budget.
+    pub memory: Option<MemoryPlan>,
 }
 
 /// What storing the keys and values in another format did.
@@ -32,6 +35,7 @@ pub struct Summary<'a> {
     /// One for each result, if they were checked.
     pub comparisons: Option<Vec<Comparison>>,
     pub cache: Option<CacheSummary>,
+    pub spending: Option<Spending>,
     /// The relative error of integer products against f64 on the file's tensors, if it was checked.
     pub int8_error: Option<f64>,
     pub output: Option<&'a Path>,
@@ -44,8 +48,15 @@ impl Summary<'_> {
 
     pub fn json(&self) -> Value {
         let mut json = json!({ "device": self.device.id().to_string(), "device_name": self.device.info().name });
-        for Timed { name, report, time } in &self.passes {
+        for Timed { name, report, time, memory } in &self.passes {
             json[name] = json!({ "kernel": report.kernel(), "family": report.family(), "seconds": time.as_secs_f64() });
+            json[name]["scratch_bytes"] = report.scratch_bytes().into();
+            if let Some(plan) = memory {
+                json[name]["memory"] = board::plan_json(plan);
+            }
+        }
+        if let Some(Spending { budget, tensors, .. }) = self.spending {
+            json["budget"] = json!({ "bytes": budget, "tensor_bytes": tensors });
         }
         for (name, buffer) in &self.results {
             json["tensors"][name] =
@@ -72,8 +83,15 @@ impl Summary<'_> {
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "device   {} ({})", self.device.id(), self.device.info().name)?;
-        for Timed { name, report, time } in &self.passes {
+        if let Some(Spending { budget, tensors, streams, .. }) = self.spending {
+            let [budget, tensors] = [budget, tensors].map(size::format);
+            let held =
+                if streams { "all tensors but k and v, which do not fit" } else { "the tensors" };
+            writeln!(f, "budget   {budget}, of which {tensors} hold {held}")?;
+        }
+        for Timed { name, report, time, memory } in &self.passes {
             writeln!(f, "kernel   {}", report.kernel())?;
+            memory.iter().try_for_each(|plan| writeln!(f, "memory   {plan}"))?;
             writeln!(f, "time     {time:.1?} {name}")?;
         }
         for (index, (name, buffer)) in self.results.iter().enumerate() {

@@ -8,11 +8,8 @@ use tempfile::NamedTempFile;
 
 use super::{Error, Result};
 
-/// The bytes of a file.
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).map_err(|error| {
-        Error::input(format!("cannot read {}: {error}; check the path", path.display()))
-    })
+pub fn cannot_read(path: &Path, error: &io::Error) -> Error {
+    Error::input(format!("cannot read {}: {error}; check the path", path.display()))
 }
 
 /// Fails if `path` could not be written, so that a command can say so before it does long work.
@@ -25,9 +22,17 @@ pub fn check_writable(path: &Path) -> Result<()> {
 
 /// Replaces the file with `parts`, one after another. After any failure, what was there is still there.
 pub fn write_whole(path: &Path, parts: &[&[u8]]) -> Result<()> {
+    write_whole_with(path, |writer| parts.iter().try_for_each(|part| writer.write_all(part)))
+}
+
+/// As [`write_whole`], with what `contents` writes.
+pub fn write_whole_with(
+    path: &Path,
+    contents: impl Fn(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
     let fill = |file: &fs::File| {
         let mut writer = BufWriter::new(file);
-        parts.iter().try_for_each(|part| writer.write_all(part))?;
+        contents(&mut writer)?;
         writer.flush()
     };
     let write = || {

@@ -1,8 +1,8 @@
 //! Attention with its kernels compiled and its memory allocated, so that a run can be timed.
 
 use onchip::{
-    Attention, AttentionBackward, Buffer, DType, Device, GradientsMut, OutputsMut, Report, Result,
-    View,
+    Attention, AttentionBackward, Buffer, DType, Device, GradientsMut, MemoryPlan, OutputsMut,
+    Report, Result, View,
 };
 
 /// A pass that can be run again and again into the same buffers.
@@ -12,6 +12,9 @@ pub trait Pass {
 
     /// Which kernel runs.
     fn report(&self) -> &Report;
+
+    /// How a CPU fits it into memory.
+    fn memory_plan(&mut self) -> Result<MemoryPlan>;
 
     /// Each result with its name.
     fn results(&self) -> Vec<(&'static str, &Buffer)>;
@@ -36,6 +39,12 @@ impl<'a> Forward<'a> {
         Ok(Self { device, call, out, lse, scratch: scratch(device, &report)?, report })
     }
 
+    /// Gives up the scratch memory, after the last run.
+    pub fn release_scratch(&mut self) -> Result<()> {
+        self.scratch = Buffer::zeros(self.device, DType::U8, &[0])?;
+        Ok(())
+    }
+
     /// The backward pass that goes with the results of the last run.
     pub fn backward<'b>(&'b self, d_out: View<'b>) -> AttentionBackward<'b> {
         self.call.backward(self.out.view(), self.lse.view(), d_out)
@@ -43,6 +52,10 @@ impl<'a> Forward<'a> {
 }
 
 impl Pass for Forward<'_> {
+    fn memory_plan(&mut self) -> Result<MemoryPlan> {
+        self.call.memory_plan(self.device, &OutputsMut::new(self.out.view_mut()))
+    }
+
     fn run(&mut self) -> Result<()> {
         let outputs = OutputsMut::new(self.out.view_mut()).lse(self.lse.view_mut());
         self.call.run_into(self.device, outputs.scratch(self.scratch.view_mut())).map(drop)
@@ -94,6 +107,10 @@ impl<'a> Backward<'a> {
 }
 
 impl Pass for Backward<'_> {
+    fn memory_plan(&mut self) -> Result<MemoryPlan> {
+        self.call.memory_plan(self.device, &self.gradients.views())
+    }
+
     fn run(&mut self) -> Result<()> {
         let gradients = self.gradients.views().scratch(self.scratch.view_mut());
         self.call.run_into(self.device, gradients).map(drop)

@@ -80,9 +80,7 @@ fn offsets_that_are_wrong() {
 #[test]
 fn what_is_not_built_is_refused_and_not_ignored() {
     let folder = Folder::with(&qkv(F32, &[1]));
-    for flags in ["--memory-budget 64KiB", "--device wgpu:9999"] {
-        refuses(&folder, flags, &[flags.split(' ').next().unwrap()]);
-    }
+    refuses(&folder, "--device wgpu:9999", &["--device"]);
 }
 
 #[test]

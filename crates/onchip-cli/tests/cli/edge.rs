@@ -65,3 +65,72 @@ fn flags_for_another_kind_of_chip_are_refused() {
     explain("--target atom --compile").refused(&["concern a GPU"]);
     explain("--target cortex-a9").refused(&["cortex-a78"]);
 }
+
+/// The least budget that a refusal names.
+fn least_budget(folder: &Folder, flags: &str) -> usize {
+    let run = folder.attention(&format!("--device cpu --memory-budget 1 {flags}"));
+    run.refused(&["--memory-budget 1", "too small"]);
+    run.stderr.split("would do is ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+}
+
+/// Runs within each budget from the least up, checks the results, and gives the strategies of `pass`.
+fn strategies(folder: &Folder, flags: &str, pass: &str, extras: &[usize]) -> Vec<String> {
+    let least = least_budget(folder, flags);
+    let run = |budget| {
+        folder.attention(&format!("--device cpu --check --json --memory-budget {budget} {flags}"))
+    };
+    run(least - 1).refused(&[&least.to_string()]);
+    let strategy = |extra: &usize| {
+        let json = run(least + extra).ok().json();
+        let used = [&json["budget"]["tensor_bytes"], &json[pass]["scratch_bytes"]]
+            .map(|x| x.as_u64().unwrap());
+        assert!(used[0] + used[1] <= (least + extra) as u64, "{json}");
+        json[pass]["memory"]["strategy"].as_str().unwrap().to_string()
+    };
+    extras.iter().map(strategy).collect()
+}
+
+#[test]
+fn keys_and_values_that_do_not_fit_are_streamed() {
+    let shapes = [("q", [2, 9, 4, 32]), ("k", [2, 1500, 2, 32]), ("v", [2, 1500, 2, 24])];
+    let mut entries = Vec::from(shapes.map(|(name, shape)| random(name, F32, &shape)));
+    let found = strategies(
+        &Folder::with(&entries),
+        "--causal --dropout 0.1",
+        "forward",
+        &[0, 1 << 20, 8 << 20],
+    );
+    assert_eq!(found, ["streamed", "streamed", "full"]);
+
+    entries.extend([
+        random("bias", F32, &[9, 1500]),
+        random("sinks", F32, &[4]),
+        i64s("kv_lengths", &[1333, 0]),
+    ]);
+    for flags in ["--window 700,2 --softcap 4", "--compute int8 --window 700,2"] {
+        assert_eq!(
+            strategies(&Folder::with(&entries), flags, "forward", &[0, 1 << 19]),
+            ["streamed"; 2]
+        );
+    }
+}
+
+#[test]
+fn packed_sequences_are_streamed() {
+    let shapes = [("q", [5, 2, 64]), ("k", [2000, 1, 64]), ("v", [2000, 1, 64])];
+    let tensors = shapes.map(|(name, shape)| random(name, onchip::DType::BF16, &shape));
+    let offsets = [i64s("cu_seqlens_q", &[0, 1, 1, 5]), i64s("cu_seqlens_k", &[0, 700, 750, 2000])];
+    let folder = Folder::with(&[&tensors[..], &offsets].concat());
+    assert_eq!(strategies(&folder, "--causal", "forward", &[0, 200_000]), ["streamed"; 2]);
+}
+
+#[test]
+fn the_backward_pass_keeps_the_budget_with_smaller_tiles() {
+    let folder =
+        Folder::with(&["q", "k", "v", "d_out"].map(|name| random(name, F32, &[1, 150, 2, 32])));
+    let found = strategies(&folder, "--causal --threads 2", "backward", &[0, 200_000, 8 << 20]);
+    assert_eq!(found, ["smallest", "fitted", "full"]);
+    folder
+        .attention("--device cpu --memory-budget 1MiB --kv-format int8")
+        .refused(&["second copy"]);
+}

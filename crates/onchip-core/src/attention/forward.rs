@@ -35,6 +35,7 @@ pub(crate) enum Ending<'a> {
     Share {
         shares: &'a TensorMut<'a>,
         share: usize,
+        extends: bool,
     },
 }
 
@@ -174,10 +175,13 @@ impl Ending<'_> {
         for (kv_head, rows) in Span::of_kv_heads(sequence, tiling, block) {
             match self {
                 Self::Outputs(outputs) => state.finish(s, sequence, rows, outputs),
-                Self::Share { shares, share } => {
+                Self::Share { shares, share, extends } => {
                     let share = sequence.shares_of(kv_head, shares).start + share;
                     let places = block.rows.clone().map(|row| (row, share));
                     let columns = sequence.value_dim();
+                    for (index, place) in rows.indices().zip(places.clone()).filter(|_| extends) {
+                        state.absorb(s, index, shares.written(), place);
+                    }
                     state.values.below(rows.offset).store(s, shares, places.clone(), columns);
                     for (index, place) in rows.indices().zip(places) {
                         shares.set(place, columns, state.maxima[index]);
@@ -213,23 +217,13 @@ pub(crate) fn join_shares<S: Simd>(
     ending: Ending<'_>,
     scratch: &mut [f32],
 ) {
-    let (arena, columns) = (&mut Arena::new(scratch), sequence.value_dim());
-    let (mut state, values) = (State::new(tiling, arena), arena.floats(columns));
+    let mut state = State::new(tiling, &mut Arena::new(scratch));
     let (kv_head, rows) = Span::of_block(sequence, block);
-    let (own, shares) = (sequence.shares_of(kv_head, shares), shares.written());
-    values.fill(0.0);
     state.reset(rows);
-    s.enter(
-        #[inline(always)]
-        || {
-            for (index, row) in block.rows.clone().enumerate() {
-                for at in own.clone().map(|share| (row, share)) {
-                    shares.read(s, at, 0, &mut values[..columns]);
-                    let softmax = (shares.get(at, columns), shares.get(at, columns + 1));
-                    state.absorb(s, index, softmax, values);
-                }
-            }
-        },
-    );
+    for (index, row) in block.rows.clone().enumerate() {
+        for share in sequence.shares_of(kv_head, shares) {
+            state.absorb(s, index, shares.written(), (row, share));
+        }
+    }
     ending.write(s, (sequence, tiling, block), &mut state);
 }

@@ -2,6 +2,7 @@
 
 use super::rows::Span;
 use super::{Outputs, Sequence, Tiling};
+use crate::Tensor;
 use crate::cache::codec;
 use crate::math::{exp, exp_each};
 use crate::simd::{MAX_LANES, QUAD, Simd};
@@ -97,21 +98,36 @@ impl<'a> State<'a> {
         )
     }
 
-    /// Takes in a row's softmax over other keys; `values` has been read into whole vectors.
-    #[inline(always)]
+    /// Takes a row of a share, which is a softmax over other keys, into one of its own.
     pub fn absorb<S: Simd>(
         &mut self,
         s: S,
         row: usize,
-        (maximum, total): (f32, f32),
-        values: &[f32],
+        shares: &Tensor<'_>,
+        place: (usize, usize),
     ) {
-        let (mine, theirs) = self.raise(row, maximum, total);
+        const PIECE: usize = 4 * MAX_LANES;
+        let columns = shares.shape()[2] - 2;
+        let (mine, theirs) =
+            self.raise(row, shares.get(place, columns), shares.get(place, columns + 1));
         let sums = self.values.row_mut(row);
-        for at in s.steps(values.len()) {
-            let added = s.mul(s.load(values, at), s.splat(theirs));
-            s.store(sums, at, s.mul_add(s.load(sums, at), s.splat(mine), added));
-        }
+        s.enter(
+            #[inline(always)]
+            || {
+                for start in (0..columns).step_by(PIECE) {
+                    let (mut values, length) = ([0.0; PIECE], PIECE.min(columns - start));
+                    shares.read(s, place, start, &mut values[..length]);
+                    for at in s.steps(length) {
+                        let added = s.mul(s.load(&values, at), s.splat(theirs));
+                        s.store(
+                            sums,
+                            start + at,
+                            s.mul_add(s.load(sums, start + at), s.splat(mine), added),
+                        );
+                    }
+                }
+            },
+        );
     }
 
     /// Joins another maximum and total into a row's, and tells what that does to the weights of each side.

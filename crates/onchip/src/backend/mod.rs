@@ -20,7 +20,7 @@ use crate::error::{Error, Result, error};
 use crate::spec::call::{Action, Backward, Forward, Merge, Operand};
 use crate::spec::serving::{Append, Transfer};
 use crate::spec::{
-    AttentionSpec, Ceilings, DeviceInfo, QuantizedMatrix, Report, WeightFormat, layer,
+    AttentionSpec, Ceilings, DeviceInfo, MemoryPlan, QuantizedMatrix, Report, WeightFormat, layer,
 };
 use crate::tensor::{DType, Location};
 
@@ -59,6 +59,12 @@ pub(crate) trait Backend: Send + Sync {
     fn warm(&self, spec: &AttentionSpec) -> Result<Report>;
     fn attention(&self, call: &Forward, action: Action) -> Result<Report>;
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report>;
+    fn attention_memory(&self, _call: &Forward) -> Result<MemoryPlan> {
+        Err(lacks(self.location(), "a memory budget"))
+    }
+    fn attention_backward_memory(&self, _call: &Backward) -> Result<MemoryPlan> {
+        Err(lacks(self.location(), "a memory budget"))
+    }
     fn merge(&self, call: &Merge) -> Result<()>;
     /// Returns the bytes of scratch memory that it needs.
     fn append(&self, call: &Append, action: Action) -> Result<usize>;

@@ -5,8 +5,8 @@
 
 use onchip_core::Band;
 
-use super::AttentionSpec;
 use super::serving::Serving;
+use super::{AttentionSpec, KvFile};
 use crate::tensor::{DType, Location, View};
 
 /// A checked view with four axes. An axis of size 1 has stride 0, so that it broadcasts.
@@ -132,6 +132,16 @@ pub(crate) struct Inputs {
     pub offsets: Option<Offsets>,
     /// A probability above 0 and below 1, and its seed.
     pub dropout: Option<(f32, Seed)>,
+    pub control: Control,
+}
+
+/// How a call is to be run, apart from what it computes. Only a CPU is ever given any of these.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Control {
+    /// The most bytes of working memory.
+    pub budget: Option<usize>,
+    /// Where `k` and `v` really are; their operands then have only shapes. Forward only, and with no pages.
+    pub file: Option<*const KvFile>,
 }
 
 /// Every element of the outputs is to be written.

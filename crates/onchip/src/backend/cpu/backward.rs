@@ -2,22 +2,21 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::thread;
-use std::time::Duration;
 
 use onchip_core::{
     BiasPatch, Gradients, InOrder, Sequence, TensorMut, Turns, Upstream, needs_residuals,
 };
 
 use super::batch::Batch;
+use super::budget::{Fitting, Layout};
 use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::{Load, Tasks};
 use super::tensors::{Part, Place, Shared, format, head_major};
 use super::tiles::Tiles;
-use super::{Engine, pool, report};
+use super::turns::Counted;
+use super::{Engine, report};
 use crate::error::Result;
 use crate::spec::Report;
 use crate::spec::call::{Action, Backward, Operand};
@@ -27,10 +26,46 @@ use crate::tensor::DType;
 /// the number of threads.
 const LEAST_BLOCKS: usize = 16;
 
-pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Report> {
-    let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
-    let batch = Batch { inputs, serving: None };
-    let (survey, largest) = (Survey::of(batch), Tiles::largest(engine, spec));
+/// What a call needs under one layout.
+struct Plan<'a> {
+    schedule: Schedule<'a>,
+    bias_load: Load,
+    threads: usize,
+    /// The counters of turns. Only where a head has several blocks is there anything to take turns at.
+    turns: usize,
+    keeps_sums: bool,
+    needs: Needs<5>,
+}
+
+impl<'a> Plan<'a> {
+    fn new(call: &'a Backward, survey: Survey, layout: Layout) -> Self {
+        let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
+        let Layout { tiles, heads, threads, .. } = layout;
+        let schedule = Schedule::new(Batch { inputs, serving: None }, tiles, heads);
+        let bias_load = Load {
+            tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
+            work: schedule.totals.work / 2.0
+                + call.d_bias.map_or(0.0, |d_bias| d_bias.count() as f64 * 50.0),
+        };
+        let threads = schedule.load().threads(threads).max(bias_load.threads(threads));
+
+        let takes_turns = survey.most_rows > tiles.rows;
+        let all_keys = if inputs.offsets.is_some() { sizes.keys } else { sizes.batch * sizes.keys };
+        let turns =
+            if takes_turns { (all_keys / tiles.keys + sizes.batch) * sizes.kv_heads } else { 0 };
+        let keeps_sums = takes_turns && spec.dtype != DType::F32;
+        let sums = |gradient: &Operand| if keeps_sums { gradient.count() } else { 0 };
+        let share_floats = schedule.totals.share_rows.saturating_mul(spec.head_dim);
+        let shared = [turns, sums(&call.d_k), sums(&call.d_v), share_floats, call.lse.count()];
+        let needs = Needs::new(threads, tiles.scratch_floats(spec), shared);
+        Self { schedule, bias_load, threads, turns, keeps_sums, needs }
+    }
+}
+
+pub(super) fn fitting(engine: Engine, call: &Backward) -> Fitting<'_, impl Fn(Layout) -> usize> {
+    let (inputs, spec) = (&call.inputs, &call.inputs.spec);
+    let (survey, largest) =
+        (Survey::of(Batch { inputs, serving: None }), Tiles::largest(engine, spec));
     let tiles = match spec.batch_invariant {
         true => {
             largest.fitted((survey.most_rows.min(largest.rows), survey.most_keys), largest.rows)
@@ -40,25 +75,22 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
         }
     };
     // Threads on different heads never wait for each other.
-    let schedule =
-        Schedule::new(batch, tiles, Heads { interleave: engine.threads, ..Heads::SINGLY });
-    let bias_load = Load {
-        tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
-        work: schedule.totals.work / 2.0
-            + call.d_bias.map_or(0.0, |d_bias| d_bias.count() as f64 * 50.0),
-    };
-    let threads = schedule.load().threads(engine.threads).max(bias_load.threads(engine.threads));
+    let heads = Heads { interleave: engine.threads, ..Heads::SINGLY };
+    let bytes = move |layout| Plan::new(call, survey, layout).needs.bytes();
+    Fitting {
+        fastest: Layout::new(tiles, heads, engine.threads),
+        spec,
+        budget: inputs.control.budget,
+        bytes,
+    }
+}
 
-    // Only where a head has several blocks is there anything to take turns at, or to keep sums for.
-    let takes_turns = survey.most_rows > tiles.rows;
-    let all_keys = if inputs.offsets.is_some() { sizes.keys } else { sizes.batch * sizes.keys };
-    let turns =
-        if takes_turns { (all_keys / tiles.keys + sizes.batch) * sizes.kv_heads } else { 0 };
-    let keeps_sums = takes_turns && spec.dtype != DType::F32;
-    let sums = |gradient: &Operand| if keeps_sums { gradient.count() } else { 0 };
-    let share_floats = schedule.totals.share_rows.saturating_mul(spec.head_dim);
-    let shared = [turns, sums(&call.d_k), sums(&call.d_v), share_floats, call.lse.count()];
-    let needs = Needs::new(threads, tiles.scratch_floats(spec), shared);
+pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Report> {
+    let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
+    let (batch, layout) = (Batch { inputs, serving: None }, fitting(engine, call).layout()?);
+    let Plan { schedule, bias_load, threads, turns, keeps_sums, needs } =
+        Plan::new(call, Survey::of(batch), layout);
+    let (tiles, takes_turns) = (layout.tiles, turns > 0);
     needs.check(call.scratch)?;
 
     if action == Action::Run {
@@ -277,34 +309,5 @@ impl Pass<'_> {
     fn shares(&self, cut: &Cut) -> TensorMut<'_> {
         // SAFETY: the scratch has every row of every share. One task writes each, and a later one reads it.
         unsafe { cut.shares(self.shares, self.call.inputs.spec.head_dim) }
-    }
-}
-
-/// The turns of one KV head of one sequence. Tasks start in the order of their turns, so the one that
-/// is waited for is always running.
-struct Counted<'a> {
-    counters: &'a [AtomicU32],
-    failed: &'a AtomicBool,
-}
-
-impl Turns for Counted<'_> {
-    fn take(&self, tile: usize, earlier: usize) {
-        // A long wait means that the other thread has lost its core, perhaps to this one.
-        while !pool::spin_until(|| self.counters[tile].load(Acquire) == earlier as u32) {
-            assert!(!self.failed.load(Relaxed), "another thread of this call has panicked");
-            thread::sleep(Duration::from_micros(50));
-        }
-    }
-
-    fn pass(&self, tile: usize) {
-        self.counters[tile].fetch_add(1, Release);
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            self.failed.store(true, Relaxed);
-        }
     }
 }

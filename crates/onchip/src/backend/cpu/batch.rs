@@ -5,7 +5,7 @@ use onchip_core::{Dropout, Sequence};
 
 use super::cache::{self, Side};
 use super::tensors::{Part, Place};
-use crate::spec::call::{Inputs, Operand, Seed};
+use crate::spec::call::{Forward, Inputs, Operand, Seed};
 use crate::spec::serving::Serving;
 
 #[derive(Clone, Copy)]
@@ -15,6 +15,10 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
+    pub fn of(call: &'a Forward) -> Self {
+        Self { inputs: &call.inputs, serving: call.serving.as_ref() }
+    }
+
     fn query_offsets(self) -> Option<&'a Operand> {
         let alone = || self.serving?.addressing.token_offsets.as_ref();
         self.inputs.offsets.as_ref().map(|offsets| &offsets.queries).or_else(alone)

@@ -4,10 +4,11 @@
 use onchip_core::{Outputs, TensorMut};
 
 use super::batch::Batch;
+use super::budget::{Fitting, Layout};
 use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::Tasks;
-use super::tensors::Shared;
+use super::tensors::{Place, Shared};
 use super::tiles::{Tiles, widths};
 use super::{Engine, detect, report};
 use crate::error::Result;
@@ -23,12 +24,19 @@ const BLOCK_OVERHEAD_ROWS: usize = 24;
 const PAGE: usize = 4096;
 
 pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Report> {
-    let (spec, batch) =
-        (&call.inputs.spec, Batch { inputs: &call.inputs, serving: call.serving.as_ref() });
-    let (tiles, schedule) = plan(engine, batch);
-    let threads = schedule.load().threads(engine.threads);
-    let share_floats = schedule.totals.share_rows.saturating_mul(share_columns(spec));
-    let needs = Needs::new(threads, tiles.scratch_floats(spec), [share_floats]);
+    let (spec, batch) = (&call.inputs.spec, Batch::of(call));
+    let (tiles, schedule, threads) = match call.inputs.control.budget {
+        None => {
+            let (tiles, schedule) = plan(engine, batch);
+            (tiles, schedule, engine.threads)
+        }
+        Some(_) => {
+            let Layout { tiles, heads, threads, .. } = fitting(engine, batch).layout()?;
+            (tiles, Schedule::new(batch, tiles, heads), threads)
+        }
+    };
+    let threads = schedule.load().threads(threads);
+    let needs = needs(spec, &schedule, tiles, threads);
     needs.check(call.scratch)?;
     if action == Action::Run {
         needs.provide(call.scratch, |pieces| {
@@ -50,8 +58,34 @@ pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Repo
     Ok(report::report(engine, spec, tiles, needs.bytes()))
 }
 
+fn needs(spec: &AttentionSpec, schedule: &Schedule<'_>, tiles: Tiles, threads: usize) -> Needs<1> {
+    let share_floats = schedule.totals.share_rows.saturating_mul(share_columns(spec));
+    Needs::new(schedule.load().threads(threads), tiles.scratch_floats(spec), [share_floats])
+}
+
+pub(super) fn fitting(engine: Engine, batch: Batch<'_>) -> Fitting<'_, impl Fn(Layout) -> usize> {
+    let (spec, (tiles, schedule)) = (&batch.inputs.spec, plan(engine, batch));
+    let fastest = Layout::new(tiles, schedule.heads, schedule.load().threads(engine.threads));
+    let bytes = move |Layout { tiles, heads, threads, .. }| {
+        needs(spec, &Schedule::new(batch, tiles, heads), tiles, threads).bytes()
+    };
+    Fitting { fastest, spec, budget: batch.inputs.control.budget, bytes }
+}
+
+/// The rows of the outputs that belong to one sequence.
+///
+/// # Safety
+/// No two threads may touch one of them at a time.
+pub(super) unsafe fn outputs<'a>(call: &'a Forward, place: &Place) -> Outputs<'a> {
+    // SAFETY: these are outputs, and the caller vouches for the rest.
+    unsafe {
+        let lse = call.lse.as_ref().map(|lse| place.rows(lse).output());
+        Outputs { out: place.queries(&call.out).output(), lse }
+    }
+}
+
 /// A row's values, its maximum and its total.
-fn share_columns(spec: &AttentionSpec) -> usize {
+pub(super) fn share_columns(spec: &AttentionSpec) -> usize {
     widths(spec)[1] + 2
 }
 
@@ -134,11 +168,8 @@ impl Pass<'_> {
     }
 
     fn outputs(&self, cut: &Cut) -> Outputs<'_> {
-        // SAFETY: these are outputs, and each row of them belongs to one task.
-        unsafe {
-            let lse = self.call.lse.as_ref().map(|lse| cut.place.rows(lse).output());
-            Outputs { out: cut.place.queries(&self.call.out).output(), lse }
-        }
+        // SAFETY: each row belongs to one task.
+        unsafe { outputs(self.call, &cut.place) }
     }
 
     fn shares(&self, cut: &Cut) -> TensorMut<'_> {

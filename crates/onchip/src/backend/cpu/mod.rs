@@ -8,6 +8,7 @@ mod budget;
 mod cache;
 mod ceilings;
 mod detect;
+mod file;
 mod forward;
 mod layer;
 mod memory;
@@ -20,11 +21,13 @@ mod system;
 mod tasks;
 mod tensors;
 mod tiles;
+mod turns;
 
 use std::time::{Duration, Instant};
 
 use onchip_core::Kernels;
 
+use self::batch::Batch;
 pub use self::board::{Explanation, detect, explain};
 use self::detect::Machine;
 use self::tiles::Tiles;
@@ -34,7 +37,7 @@ use crate::spec::call::{Action, Backward, Forward, Merge, Operand};
 use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
 use crate::spec::serving::{Append, Transfer};
 use crate::spec::{
-    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report, WeightFormat,
+    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, MemoryPlan, QuantizedMatrix, Report, WeightFormat,
 };
 use crate::tensor::{DType, Location};
 
@@ -127,7 +130,21 @@ impl Backend for Cpu {
     }
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
-        forward::run(self.engine, call, action)
+        match call.inputs.control.file {
+            Some(_) => file::run(self.engine, call, action),
+            None => forward::run(self.engine, call, action),
+        }
+    }
+
+    fn attention_memory(&self, call: &Forward) -> Result<MemoryPlan> {
+        match call.inputs.control.file {
+            Some(_) => file::fitting(self.engine, call).plan(),
+            None => forward::fitting(self.engine, Batch::of(call)).plan(),
+        }
+    }
+
+    fn attention_backward_memory(&self, call: &Backward) -> Result<MemoryPlan> {
+        backward::fitting(self.engine, call).plan()
     }
 
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report> {

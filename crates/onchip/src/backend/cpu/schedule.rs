@@ -119,7 +119,7 @@ impl Heads {
 pub(super) struct Schedule<'a> {
     batch: Batch<'a>,
     tiles: Tiles,
-    heads: Heads,
+    pub heads: Heads,
     pub totals: Totals,
 }
 

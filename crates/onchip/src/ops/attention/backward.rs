@@ -3,10 +3,10 @@
 use super::describe::Attention;
 use crate::buffer::Buffer;
 use crate::device::Device;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::ops::operand::{self, Named};
 use crate::spec::call::{Action, Backward};
-use crate::spec::{AttentionSpec, Report};
+use crate::spec::{AttentionSpec, MemoryPlan, Report};
 use crate::tensor::{View, ViewMut};
 
 /// The backward pass of an [`Attention`] call.
@@ -105,20 +105,25 @@ impl<'a> AttentionBackward<'a> {
 
     /// Computes the gradients asked for into the caller's memory.
     pub fn run_into(&self, device: &Device, gradients: GradientsMut<'_>) -> Result<Report> {
-        self.dispatch(device, &gradients, Action::Run)
+        device.backend().attention_backward(&self.checked_call(device, &gradients)?, Action::Run)
     }
 
     /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.
     pub fn prepare(&self, device: &Device, gradients: &GradientsMut<'_>) -> Result<Report> {
-        self.dispatch(device, gradients, Action::Prepare)
+        device.backend().attention_backward(&self.checked_call(device, gradients)?, Action::Prepare)
     }
 
-    fn dispatch(
-        &self,
-        device: &Device,
-        gradients: &GradientsMut<'_>,
-        action: Action,
-    ) -> Result<Report> {
+    /// The tiles, threads and working memory that a CPU would give this call, and why.
+    pub fn memory_plan(&self, device: &Device, gradients: &GradientsMut<'_>) -> Result<MemoryPlan> {
+        device.backend().attention_backward_memory(&self.checked_call(device, gradients)?)
+    }
+
+    fn checked_call(&self, device: &Device, gradients: &GradientsMut<'_>) -> Result<Backward> {
+        ensure!(
+            self.forward.file.is_none(),
+            Unsupported,
+            "k and v in a file have no backward pass; hold them in memory"
+        );
         let (forward, location) = (&self.forward, device.location());
         let (mut inputs, _) = forward.check(location)?;
         // Only a fixed order of sums keeps a gradient from depending on its batch.
@@ -144,7 +149,7 @@ impl<'a> AttentionBackward<'a> {
             .d_sinks
             .as_ref()
             .map(|d_sinks| gradient("d_sinks", d_sinks, forward.sinks.as_ref()));
-        let call = Backward {
+        Ok(Backward {
             out: forward.check_out(Named("out", &self.out), &inputs)?,
             lse: lse("lse", &self.lse)?,
             d_out: forward.check_out(Named("d_out", &self.d_out), &inputs)?,
@@ -156,7 +161,6 @@ impl<'a> AttentionBackward<'a> {
             d_sinks: d_sinks.transpose()?,
             scratch: operand::scratch(gradients.scratch.as_ref(), location)?,
             inputs,
-        };
-        device.backend().attention_backward(&call, action)
+        })
     }
 }

@@ -7,12 +7,13 @@ use super::tensors::Tensors;
 use crate::error::{Result, ensure};
 use crate::ops::operand::{MAX_SIZE, Named, Shape};
 use crate::spec::AttentionSpec;
-use crate::spec::call::{Inputs, Operand, Seed, Sizes};
+use crate::spec::call::{Control, Inputs, Operand, Seed, Sizes};
 use crate::spec::serving::Serving;
 use crate::tensor::{DType, Location, View};
 
 impl Attention<'_> {
     pub(super) fn check(&self, location: Location) -> Result<(Inputs, Option<Serving>)> {
+        let control = self.check_control(location)?;
         let tensors = self.check_tensors(location)?;
         let serving = self.check_serving(&tensors, location)?;
         let scale = self.checked_scale(tensors.kv.sizes[0].max(1))?;
@@ -59,8 +60,29 @@ impl Attention<'_> {
             sinks: sinks.transpose()?,
             offsets,
             dropout,
+            control,
         };
         Ok((inputs, serving))
+    }
+
+    fn check_control(&self, location: Location) -> Result<Control> {
+        let asked = [
+            ("a memory budget", self.memory_budget.is_some()),
+            ("reading k and v from a file", self.file.is_some()),
+        ];
+        for (what, is_asked) in asked {
+            ensure!(
+                !is_asked || location == Location::Host,
+                Unsupported,
+                "{what} is only for a CPU, not {location}; leave it out, or use the cpu device"
+            );
+        }
+        ensure!(
+            self.file.is_none() || (self.addressing.page_table.is_none() && !self.batch_invariant),
+            Unsupported,
+            "k and v are read from a file in order, in pieces that follow the budget; leave page_table and batch_invariant out, or hold them in memory"
+        );
+        Ok(Control { budget: self.memory_budget, file: self.file.map(std::ptr::from_ref) })
     }
 
     /// Checks an output, or its gradient.

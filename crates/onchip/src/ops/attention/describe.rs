@@ -3,7 +3,7 @@
 use onchip_core::Align;
 
 use crate::ops::addressing::AddressingViews;
-use crate::spec::{Compute, Rope};
+use crate::spec::{Compute, KvFile, Rope};
 use crate::tensor::{DType, KvView, View};
 
 /// One call of exact attention: its tensors and options. Nothing is checked until it runs.
@@ -27,6 +27,8 @@ pub struct Attention<'a> {
     pub(super) out_dtype: Option<DType>,
     pub(super) batch_invariant: bool,
     pub(super) compute: Compute,
+    pub(super) memory_budget: Option<usize>,
+    pub(super) file: Option<&'a KvFile>,
     pub(super) causal: bool,
     pub(super) align: Align,
     pub(super) window: (Option<usize>, Option<usize>),
@@ -64,6 +66,8 @@ impl<'a> Attention<'a> {
             out_dtype: None,
             batch_invariant: false,
             compute: Compute::Float,
+            memory_budget: None,
+            file: None,
             causal: false,
             align: Align::default(),
             window: (None, None),
@@ -82,6 +86,20 @@ impl<'a> Attention<'a> {
     /// As [`new`](Self::new), over keys and values in any [`KvFormat`](crate::KvFormat), whatever the type of `q`.
     pub fn over_cache(q: View<'a>, k: KvView<'a>, v: KvView<'a>) -> Self {
         Self { k, v, stated_cache: true, ..Self::new(q, k.codes, v.codes) }
+    }
+
+    /// As [`new`](Self::new), over keys and values that stay in a file, whatever the type of `q`. A CPU reads
+    /// them a piece at a time, each while it works on the one before. There is no backward pass.
+    pub fn over_file(q: View<'a>, file: &'a KvFile) -> Self {
+        let [k, v] = file.outlines;
+        Self { stated_cache: true, file: Some(file), ..Self::new(q, k, v) }
+    }
+
+    /// Holds the working memory of a CPU call, forward or backward, to so many bytes. That is all it
+    /// allocates beside its results. A budget that is too small is refused, with the least that would do.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.memory_budget = Some(bytes);
+        self
     }
 
     /// Hides the keys after the diagonal.

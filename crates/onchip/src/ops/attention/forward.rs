@@ -5,8 +5,8 @@ use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::Result;
 use crate::ops::operand::{self, Named, Shape};
-use crate::spec::Report;
 use crate::spec::call::{Action, Forward};
+use crate::spec::{MemoryPlan, Report};
 use crate::tensor::{DType, ViewMut};
 
 /// What [`Attention::run`] returns.
@@ -60,12 +60,12 @@ impl Attention<'_> {
 
     /// Runs the forward pass into the caller's memory.
     pub fn run_into(&self, device: &Device, outputs: OutputsMut<'_>) -> Result<Report> {
-        self.dispatch(device, &outputs, Action::Run)
+        device.backend().attention(&self.checked_call(device, &outputs)?, Action::Run)
     }
 
     /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.
     pub fn prepare(&self, device: &Device, outputs: &OutputsMut<'_>) -> Result<Report> {
-        self.dispatch(device, outputs, Action::Prepare)
+        device.backend().attention(&self.checked_call(device, outputs)?, Action::Prepare)
     }
 
     /// Checks the inputs for a run on `device`, and gives the shapes of `out` and `lse`.
@@ -74,25 +74,24 @@ impl Attention<'_> {
         Ok((Shape::out(self.q.shape(), value_dim).to_vec(), Shape::lse(self.q.shape()).to_vec()))
     }
 
-    fn dispatch(
-        &self,
-        device: &Device,
-        outputs: &OutputsMut<'_>,
-        action: Action,
-    ) -> Result<Report> {
+    /// The tiles, threads and working memory that a CPU would give this call, and why.
+    pub fn memory_plan(&self, device: &Device, outputs: &OutputsMut<'_>) -> Result<MemoryPlan> {
+        device.backend().attention_memory(&self.checked_call(device, outputs)?)
+    }
+
+    fn checked_call(&self, device: &Device, outputs: &OutputsMut<'_>) -> Result<Forward> {
         let location = device.location();
         let (inputs, serving) = self.check(location)?;
         let lse = outputs
             .lse
             .as_ref()
             .map(|lse| operand::lse(Named("lse", &lse.view()), self.q.shape(), location));
-        let call = Forward {
+        Ok(Forward {
             out: self.check_out(Named("out", &outputs.out.view()), &inputs)?,
             lse: lse.transpose()?,
             scratch: operand::scratch(outputs.scratch.as_ref(), location)?,
             inputs,
             serving,
-        };
-        device.backend().attention(&call, action)
+        })
     }
 }

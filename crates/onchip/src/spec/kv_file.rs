@@ -1,0 +1,61 @@
+//! Keys and values that stay in a file.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::{Mutex, PoisonError};
+
+use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, View};
+
+/// The keys and values of [`Attention::over_file`](crate::Attention::over_file): two row-major tensors,
+/// anywhere in one file and in this machine's byte order. A safetensors file holds them so.
+#[derive(Debug)]
+pub struct KvFile {
+    file: Mutex<File>,
+    offsets: [u64; 2],
+    /// They have the tensors' types and shapes, for the checks, and one element between them.
+    pub(crate) outlines: [View<'static>; 2],
+}
+
+impl KvFile {
+    /// Each tensor is given as the offset of its first byte, and its shape.
+    pub fn new(file: File, dtype: DType, k: (u64, &[usize]), v: (u64, &[usize])) -> Result<Self> {
+        static ZERO: u32 = 0;
+        ensure!(
+            dtype.is_float() || dtype.is_fp8(),
+            WrongType,
+            "k and v in a file cannot be {dtype}; store them as f32, f16, bf16 or FP8"
+        );
+        let length = file
+            .metadata()
+            .map_err(|error| error!(Io, "cannot read the file of k and v: {error}"))?
+            .len();
+        let outline = |name: &str, (offset, shape): (u64, &[usize])| {
+            let bytes = shape
+                .iter()
+                .try_fold(dtype.size() as u64, |bytes, &size| bytes.checked_mul(size as u64));
+            ensure!(
+                bytes.and_then(|bytes| bytes.checked_add(offset)).is_some_and(|end| end <= length),
+                InvalidInput,
+                "{name}, {dtype} {shape:?} at offset {offset}, does not fit in a file of {length} bytes; check the shape and the offset"
+            );
+            let one = View::from_bytes(&bytemuck::bytes_of(&ZERO)[..dtype.size()], dtype, &[1])?;
+            one.as_strided(0, shape, &vec![0; shape.len()])
+        };
+        Ok(Self {
+            outlines: [outline("k", k)?, outline("v", v)?],
+            offsets: [k.0, v.0],
+            file: Mutex::new(file),
+        })
+    }
+
+    /// Fills `bytes` from so many bytes into `k` (side 0) or `v`.
+    pub(crate) fn read(&self, side: usize, skipped: u64, bytes: &mut [u8]) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = self.offsets[side] + skipped;
+        file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(bytes)).map_err(|error| {
+            let name = ["k", "v"][side];
+            error!(Io, "cannot read {name} from byte {start} of its file: {error}; keep the file whole and readable during the call")
+        })
+    }
+}
