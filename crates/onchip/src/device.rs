@@ -10,7 +10,7 @@ use onchip_plan::Target;
 use crate::backend::{Backend, cpu, cuda, wgpu};
 use crate::error::{Error, Result, ensure, error};
 use crate::spec::serving::Transfer;
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, Report};
+use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, PowerMode, Report};
 use crate::tensor::{DType, Location, View, ViewMut};
 
 /// Which device to open. Reads and prints as `auto`, `cpu`, `cuda:N` and `wgpu:N`.
@@ -123,6 +123,12 @@ impl Device {
             DeviceId::Cuda(ordinal) => cuda::open(ordinal, options)?,
             DeviceId::Wgpu(ordinal) => wgpu::open(ordinal, options)?,
         };
+        ensure!(
+            options.power == PowerMode::default() || backend.location() == Location::Host,
+            Unsupported,
+            "a power mode sets a CPU's threads, and {} uses none; leave it out, or use the cpu device",
+            backend.location()
+        );
         Ok(Self { backend })
     }
 

@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Driver,
     /// A file or folder could not be read or written.
     Io,
+    /// The caller stopped the call through its [`Progress`](crate::Progress).
+    Cancelled,
 }
 
 /// A failure, with a message that names its cause and how to mend it.

@@ -54,8 +54,8 @@ pub use ops::merge::{Merge, MergeResult};
 pub use recording::Recording;
 pub use spec::{
     AttentionSpec, Ceilings, Compute, DeviceInfo, DeviceOptions, KvFile, MemoryPlan,
-    MemoryStrategy, QuantizedMatrix, Report, Rope, RopeScaling, RopeValue, Tiles, WeightFormat,
-    Yarn,
+    MemoryStrategy, PowerMode, Progress, QuantizedMatrix, Report, Rope, RopeScaling, RopeValue,
+    Tiles, WeightFormat, Yarn,
 };
 pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};
 pub use weights::QuantizedWeights;

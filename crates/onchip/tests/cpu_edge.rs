@@ -1,8 +1,13 @@
 //! What a small machine asks of a CPU call, where the command line cannot show it.
 
 use std::io::Write;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 
-use onchip::{Attention, Buffer, DType, Device, ErrorKind, KvFile, OutputsMut};
+use onchip::{
+    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, KvFile, OutputsMut,
+    PowerMode, Progress,
+};
 
 fn wave(shape: &[usize]) -> Buffer {
     let values: Vec<_> = (0..shape.iter().product()).map(|at: usize| (at as f32).sin()).collect();
@@ -41,4 +46,79 @@ fn a_file_that_is_too_short_is_an_error() {
     assert_eq!(backward.run(&device).unwrap_err().kind(), ErrorKind::Unsupported);
     file.set_len(1000).unwrap();
     assert_eq!(call.run(&device).unwrap_err().kind(), ErrorKind::Io);
+}
+
+fn one_thread() -> Device {
+    Device::open(DeviceId::Cpu, &DeviceOptions::new().threads(1)).unwrap()
+}
+
+#[test]
+fn a_future_yields_and_gives_the_same_bits() {
+    fn assert_send<T: Send>(future: T) -> T {
+        future
+    }
+    // With so few queries the keys are split, so their shares have to outlive a step.
+    let (device, progress) = (one_thread(), Progress::new());
+    let (q, k, mut out) = (wave(&[1, 100, 8, 64]), wave(&[1, 7000, 4, 64]), wave(&[1, 100, 8, 64]));
+    let call = Attention::new(q.view(), k.view(), k.view());
+    let (watched, mut fractions) = (call.progress(&progress), Vec::new());
+    {
+        let mut future =
+            pin!(assert_send(watched.run_async(&device, OutputsMut::new(out.view_mut()))));
+        while future
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+            .map(Result::unwrap)
+            .is_pending()
+        {
+            fractions.push(progress.fraction());
+        }
+    }
+    assert!(fractions.is_sorted_by(|a, b| a < b) && fractions[0] > 0.0, "{fractions:?}");
+    assert!(fractions[fractions.len() - 1] < 1.0 && progress.fraction() == 1.0);
+    assert_eq!(out.to_bytes().unwrap(), call.run(&device).unwrap().out.to_bytes().unwrap());
+
+    let mut future = pin!(watched.run_async(&device, OutputsMut::new(out.view_mut())));
+    let mut poll = || future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    assert!(poll().is_pending());
+    progress.cancel();
+    assert!(matches!(poll(), Poll::Ready(Err(error)) if error.kind() == ErrorKind::Cancelled));
+    assert!(progress.fraction() < 1.0);
+}
+
+#[test]
+fn another_thread_cancels_a_backward_pass() {
+    // Broadcast, so that minutes of work take little memory.
+    let (device, row, progress) = (Device::cpu().unwrap(), wave(&[16]), Progress::new());
+    let rows =
+        |shape: &[usize], strides: &[isize]| row.view().as_strided(0, shape, strides).unwrap();
+    let (q, k) =
+        (rows(&[1, 500_000, 1, 16], &[0, 0, 0, 1]), rows(&[1, 4000, 1, 16], &[0, 0, 0, 1]));
+    let call =
+        Attention::new(q, k, k).progress(&progress).backward(q, rows(&[1, 1, 500_000], &[0; 3]), q);
+    let error = std::thread::scope(|scope| {
+        let running = scope.spawn(|| call.run(&device));
+        while progress.fraction() == 0.0 && !running.is_finished() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        progress.cancel();
+        running.join().unwrap().unwrap_err()
+    });
+    assert!(error.kind() == ErrorKind::Cancelled && progress.fraction() < 1.0, "{error}");
+}
+
+#[test]
+fn power_modes_change_the_threads_and_no_bit() {
+    let x = wave(&[1, 300, 4, 32]);
+    let run = |options: DeviceOptions| {
+        let device = Device::open(DeviceId::Cpu, &options).unwrap();
+        let result = Attention::new(x.view(), x.view(), x.view()).run(&device).unwrap();
+        (device.info().units, result.out.to_bytes().unwrap())
+    };
+    let (cores, bits) = run(DeviceOptions::new());
+    let saver = DeviceOptions::new().power(PowerMode::Saver);
+    let (threads, saver_bits) = run(saver.clone());
+    assert!((threads < cores || cores == 1) && saver_bits == bits);
+    assert!(run(saver.threads(3)) == (3, bits.clone()));
+    assert!(run(DeviceOptions::new().power(PowerMode::Performance)) == (cores, bits));
 }

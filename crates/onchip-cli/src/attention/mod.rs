@@ -10,7 +10,8 @@ mod tensor_file;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use onchip::{Buffer, Compute, Device};
+use onchip::cpu::EnergyMeter;
+use onchip::{Buffer, Compute, Device, DeviceId};
 use onchip_check::{Comparison, Expected, Tensor};
 
 use crate::common::device::DeviceArgs;
@@ -151,12 +152,19 @@ fn timed(
     pass: &mut impl Pass,
     settings: &Settings,
 ) -> Result<Timed> {
-    let mut time = device.time(|| pass.run())?;
+    let mut run = || {
+        let meter = (device.id() == DeviceId::Cpu).then(EnergyMeter::start).flatten();
+        let time = device.time(|| pass.run())?;
+        // The counters move about once a millisecond, and go round in a minute at the soonest.
+        let is_countable = (Duration::from_millis(20)..Duration::from_secs(60)).contains(&time);
+        Ok::<_, Error>((time, meter.filter(|_| is_countable).and_then(|mut meter| meter.read())))
+    };
+    let (mut time, mut joules) = run()?;
     if time < Duration::from_millis(100) {
-        time = device.time(|| pass.run())?;
+        (time, joules) = run()?;
     }
     let memory = settings.memory_budget.map(|_| pass.memory_plan()).transpose()?;
-    Ok(Timed { name, report: pass.report().clone(), time, memory })
+    Ok(Timed { name, report: pass.report().clone(), time, joules, memory })
 }
 
 /// Each result against f64 and, if the inputs were `stored` or rounded to integers, what that did to the output.

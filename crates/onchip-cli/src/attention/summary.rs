@@ -15,6 +15,8 @@ pub struct Timed {
     pub name: &'static str,
     pub report: Report,
     pub time: Duration,
+    /// Of the whole processor, if it has a counter.
+    pub joules: Option<f64>,
     /// If there was a budget.
     pub memory: Option<MemoryPlan>,
 }
@@ -48,9 +50,12 @@ impl Summary<'_> {
 
     pub fn json(&self) -> Value {
         let mut json = json!({ "device": self.device.id().to_string(), "device_name": self.device.info().name });
-        for Timed { name, report, time, memory } in &self.passes {
+        for Timed { name, report, time, joules, memory } in &self.passes {
             json[name] = json!({ "kernel": report.kernel(), "family": report.family(), "seconds": time.as_secs_f64() });
             json[name]["scratch_bytes"] = report.scratch_bytes().into();
+            if let Some(joules) = *joules {
+                json[name]["joules"] = joules.into();
+            }
             if let Some(plan) = memory {
                 json[name]["memory"] = board::plan_json(plan);
             }
@@ -89,10 +94,13 @@ impl fmt::Display for Summary<'_> {
                 if streams { "all tensors but k and v, which do not fit" } else { "the tensors" };
             writeln!(f, "budget   {budget}, of which {tensors} hold {held}")?;
         }
-        for Timed { name, report, time, memory } in &self.passes {
+        for Timed { name, report, time, joules, memory } in &self.passes {
             writeln!(f, "kernel   {}", report.kernel())?;
             memory.iter().try_for_each(|plan| writeln!(f, "memory   {plan}"))?;
             writeln!(f, "time     {time:.1?} {name}")?;
+            joules.iter().try_for_each(|joules| {
+                writeln!(f, "energy   {joules:.2} J in the whole processor")
+            })?;
         }
         for (index, (name, buffer)) in self.results.iter().enumerate() {
             write!(f, "{name:<9}{} {:?}", buffer.dtype(), buffer.shape())?;

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use onchip::{Device, DeviceId, DeviceOptions};
+use onchip::{Device, DeviceId, DeviceOptions, PowerMode};
 
 use super::{Error, Result, warn};
 
@@ -15,6 +15,9 @@ pub struct DeviceArgs {
     /// Use at most this many CPU threads
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+    /// How a CPU trades speed for energy: saver, balanced or performance
+    #[arg(long, value_name = "MODE", default_value_t)]
+    pub power: PowerMode,
     /// Use only this kernel family; `onchip devices` lists them
     #[arg(long, value_name = "NAME")]
     pub family: Option<String>,
@@ -23,7 +26,9 @@ pub struct DeviceArgs {
 impl DeviceArgs {
     /// The limits that the flags set, but for the family.
     pub fn limits(&self) -> DeviceOptions {
-        self.threads.into_iter().fold(DeviceOptions::new(), |options, n| options.threads(n.get()))
+        self.threads
+            .into_iter()
+            .fold(DeviceOptions::new().power(self.power), |options, n| options.threads(n.get()))
     }
 
     /// Holds the f64 reference to `--threads` too.

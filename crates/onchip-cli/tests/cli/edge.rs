@@ -134,3 +134,10 @@ fn the_backward_pass_keeps_the_budget_with_smaller_tiles() {
         .attention("--device cpu --memory-budget 1MiB --kv-format int8")
         .refused(&["second copy"]);
 }
+
+#[test]
+fn a_power_mode_is_read_or_refused() {
+    let folder = Folder::with(&qkv(F32, &[1]));
+    folder.attention("--device cpu --power saver --check").ok();
+    folder.attention("--power turbo").refused(&["--power", "saver, balanced or performance"]);
+}

@@ -17,7 +17,7 @@ use std::time::Duration;
 use onchip_plan::Target;
 
 use crate::error::{Error, Result, error};
-use crate::spec::call::{Action, Backward, Forward, Merge, Operand};
+use crate::spec::call::{Action, Backward, Forward, Merge, Operand, Step};
 use crate::spec::serving::{Append, Transfer};
 use crate::spec::{
     AttentionSpec, Ceilings, DeviceInfo, MemoryPlan, QuantizedMatrix, Report, WeightFormat, layer,
@@ -59,6 +59,14 @@ pub(crate) trait Backend: Send + Sync {
     fn warm(&self, spec: &AttentionSpec) -> Result<Report>;
     fn attention(&self, call: &Forward, action: Action) -> Result<Report>;
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report>;
+    /// Returns where the next step starts, unless the call is done.
+    fn attention_step(&self, _call: &Forward, _step: Step) -> Result<Option<usize>> {
+        Err(error!(
+            Unsupported,
+            "{} queues a call without waiting, so it has no steps; use run_into",
+            self.location()
+        ))
+    }
     fn attention_memory(&self, _call: &Forward) -> Result<MemoryPlan> {
         Err(lacks(self.location(), "a memory budget"))
     }

@@ -6,7 +6,7 @@
 use onchip_core::Band;
 
 use super::serving::Serving;
-use super::{AttentionSpec, KvFile};
+use super::{AttentionSpec, KvFile, Progress};
 use crate::tensor::{DType, Location, View};
 
 /// A checked view with four axes. An axis of size 1 has stride 0, so that it broadcasts.
@@ -142,6 +142,24 @@ pub(crate) struct Control {
     pub budget: Option<usize>,
     /// Where `k` and `v` really are; their operands then have only shapes. Forward only, and with no pages.
     pub file: Option<*const KvFile>,
+    pub progress: Option<*const Progress>,
+}
+
+#[allow(unsafe_code)]
+impl Control {
+    pub fn progress(&self) -> Option<&Progress> {
+        // SAFETY: the call borrows it.
+        self.progress.map(|progress| unsafe { &*progress })
+    }
+}
+
+/// A short part of a forward call. All the parts must be given the same call, with scratch memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Step {
+    /// 0, or what the step before returned.
+    pub from: usize,
+    /// No further block is started after this.
+    pub until: std::time::Instant,
 }
 
 /// Every element of the outputs is to be written.

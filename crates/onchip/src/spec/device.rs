@@ -1,5 +1,7 @@
 //! What can be asked of a device, and what it tells about itself.
 
+use super::PowerMode;
+
 /// Limits to open a device with. The default lets it use all that it has.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceOptions {
@@ -7,11 +9,18 @@ pub struct DeviceOptions {
     pub(crate) family: Option<String>,
     pub(crate) shared_memory_limit: Option<usize>,
     pub(crate) memory_reuse: bool,
+    pub(crate) power: PowerMode,
 }
 
 impl Default for DeviceOptions {
     fn default() -> Self {
-        Self { threads: None, family: None, shared_memory_limit: None, memory_reuse: true }
+        Self {
+            threads: None,
+            family: None,
+            shared_memory_limit: None,
+            memory_reuse: true,
+            power: PowerMode::Balanced,
+        }
     }
 }
 
@@ -25,6 +34,12 @@ impl DeviceOptions {
     #[must_use]
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// Which cores a CPU uses, and how its threads wait. A GPU refuses any but the default.
+    #[must_use]
+    pub fn power(self, power: PowerMode) -> Self {
+        Self { power, ..self }
     }
 
     /// Uses only this one of [`DeviceInfo::families`]. A call that it cannot serve is refused.

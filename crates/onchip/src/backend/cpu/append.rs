@@ -31,7 +31,7 @@ pub(super) fn run(engine: Engine, call: &Append) {
     let tasks = Tasks::one_by_one(Load { tasks: 2 * kv_heads.div_ceil(together), work });
     // SAFETY: the call's memory is on the host, and no thread outlives this function.
     let call = unsafe { Shared::new(call) };
-    pool::run(threads, &|_| {
+    pool::run(engine.manner, threads, &|_| {
         let mut scratch = [0.0; SCRATCH];
         for task in tasks.claim() {
             let (side, first) = (task % 2, task / 2 * together);

@@ -18,8 +18,8 @@ use super::tiles::Tiles;
 use super::turns::Counted;
 use super::{Engine, report};
 use crate::error::Result;
-use crate::spec::Report;
 use crate::spec::call::{Action, Backward, Operand};
+use crate::spec::{Progress, Report};
 use crate::tensor::DType;
 
 /// Blocks shrink until there are this many. Their size decides how sums round, so it must not follow
@@ -93,8 +93,11 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
     let (tiles, takes_turns) = (layout.tiles, turns > 0);
     needs.check(call.scratch)?;
 
+    let progress = inputs.control.progress();
     if action == Action::Run {
-        needs.provide(call.scratch, |pieces| {
+        let steps = schedule.totals.tasks + bias_load.tasks;
+        progress.inspect(|progress| progress.begin(steps));
+        needs.provide(engine.manner, call.scratch, |pieces| {
             let [counters, k_sums, v_sums, shares, residuals] = pieces.shared();
             // SAFETY: this piece has room for that many counters, and nothing else uses it.
             let counters = unsafe {
@@ -126,6 +129,9 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
             }
             let tasks = if takes_turns { Tasks::one_by_one(load) } else { Tasks::new(load) };
             pieces.spread(load.threads(threads), &|scratch| pass.blocks(&tasks, scratch));
+            if progress.is_some_and(Progress::is_cancelled) {
+                return;
+            }
             let mut phase = |load: Load, work: fn(&Pass<'_>, &Tasks, &mut [f32])| {
                 if load.tasks > 0 {
                     let tasks = Tasks::new(load);
@@ -138,6 +144,8 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
             let sink_load = Load { tasks: heads, work: call.out.count() as f64 * 50.0 };
             phase(sink_load, |pass, tasks, scratch| pass.sinks(tasks, scratch));
         })?;
+        progress.map(Progress::check).transpose()?;
+        progress.inspect(|progress| progress.finish());
     }
     Ok(report::report(engine, spec, tiles, needs.bytes()))
 }
@@ -189,7 +197,7 @@ impl Pass<'_> {
     fn blocks(&self, tasks: &Tasks, scratch: &mut [f32]) {
         let (call, sizes) = (self.call, self.call.inputs.sizes);
         let (tiling, mut cursor) = (self.tiles.tiling(&call.inputs.spec), self.schedule.cursor());
-        for task in tasks.claim() {
+        for task in tasks.claim_until(call.inputs.control.progress(), None) {
             let (cut, block, share) = cursor.task(task);
             let place = &cut.place;
             let first_key = match call.inputs.offsets {
@@ -252,7 +260,7 @@ impl Pass<'_> {
         let Some(d_bias) = &self.call.d_bias else { return };
         let (inputs, [_, _, queries, keys]) = (&self.call.inputs, d_bias.shape);
         let (tiling, counts) = (self.tiles.tiling(&inputs.spec), patches(d_bias, self.tiles));
-        for task in tasks.claim() {
+        for task in tasks.claim_until(inputs.control.progress(), None) {
             let [batch, head, block, tile] = [0, 1, 2, 3]
                 .map(|axis| task / counts[axis + 1..].iter().product::<usize>() % counts[axis]);
             let summed =

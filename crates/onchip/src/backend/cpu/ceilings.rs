@@ -41,7 +41,7 @@ fn best_seconds(engine: Engine, tasks: usize, work: &(dyn Fn(usize) + Sync)) -> 
     let (first_start, mut best, mut runs) = (Instant::now(), f64::INFINITY, 0);
     while runs < LEAST_RUNS || first_start.elapsed() < DURATION {
         let (tasks, start) = (Tasks::one_by_one(Load { tasks, work: 0.0 }), Instant::now());
-        pool::run(engine.threads, &|_| tasks.claim().for_each(work));
+        pool::run(engine.manner, engine.threads, &|_| tasks.claim().for_each(work));
         (best, runs) = (best.min(start.elapsed().as_secs_f64()), runs + 1);
     }
     best

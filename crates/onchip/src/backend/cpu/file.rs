@@ -20,7 +20,7 @@ use super::tiles::{INT8_STEP, Tiles};
 use super::{Engine, detect, report};
 use crate::error::Result;
 use crate::spec::call::{Action, Forward, Inputs, Operand};
-use crate::spec::{Compute, KvFile, Report};
+use crate::spec::{Compute, KvFile, Progress, Report};
 
 /// Larger pieces only leave the caches before they are used.
 const PIECE_BYTES: usize = 4 << 20;
@@ -66,12 +66,20 @@ pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Repo
     let (layout, most_rows) = (fitting(engine, call).layout()?, Survey::of(batch).most_rows);
     let needs = needs(inputs, most_rows, layout);
     needs.check(call.scratch)?;
-    if action == Action::Run && call.out.count() > 0 {
+    if action == Action::Run {
+        let (progress, count) =
+            (inputs.control.progress(), if call.out.count() > 0 { inputs.sizes.batch } else { 0 });
+        let keys = || {
+            (0..count)
+                .map(|index| seen(inputs, &batch.place(index)).len())
+                .fold(0, usize::saturating_add)
+        };
+        progress.inspect(|progress| progress.begin(keys()));
         // SAFETY: the call borrows the file.
         let file = unsafe { &*inputs.control.file.expect("the call has a file") };
         let (shares, mut result) = (shares(inputs, most_rows, layout), Ok(()));
-        needs.provide(call.scratch, |scratch| {
-            result = (0..inputs.sizes.batch).try_for_each(|index| {
+        needs.provide(engine.manner, call.scratch, |scratch| {
+            result = (0..count).try_for_each(|index| {
                 let (place, [sums, ..]) = (batch.place(index), scratch.shared());
                 let rows = place.queries.len() * (inputs.sizes.heads / inputs.sizes.kv_heads);
                 let pass = Pass { engine, call, file, layout, place, rows, shares, sums };
@@ -80,6 +88,8 @@ pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Repo
             });
         })?;
         result?;
+        progress.map(Progress::check).transpose()?;
+        progress.inspect(|progress| progress.finish());
     }
     Ok(report::report(engine, &inputs.spec, layout.tiles, needs.bytes()))
 }
@@ -91,11 +101,16 @@ struct Piece {
     memory: [*mut u8; 2],
 }
 
+/// The keys of a sequence that have to be read.
+fn seen(inputs: &Inputs, place: &Place) -> Range<usize> {
+    let (queries, keys) = (place.queries.len(), place.keys.len());
+    let seen = inputs.band.keys_seen(0..queries, queries, keys);
+    seen.start / INT8_STEP * INT8_STEP..seen.end.next_multiple_of(INT8_STEP).min(keys)
+}
+
 fn sequence(pass: &Shared<Pass<'_>>, scratch: &mut Pieces<5>) -> Result<()> {
     let (inputs, size) = (&pass.call.inputs, pass.layout.piece.unwrap_or(INT8_STEP));
-    let (queries, keys) = (pass.place.queries.len(), pass.place.keys.len());
-    let seen = inputs.band.keys_seen(0..queries, queries, keys);
-    let seen = seen.start / INT8_STEP * INT8_STEP..seen.end.next_multiple_of(INT8_STEP).min(keys);
+    let (seen, progress) = (seen(inputs, &pass.place), inputs.control.progress());
     let [_, memory @ ..] = scratch.shared().map(|floats| floats.cast::<u8>());
     let mut pieces = seen.clone().step_by(size).enumerate().map(|(index, start)| {
         let memory = [memory[index % 2 * 2], memory[index % 2 * 2 + 1]];
@@ -108,6 +123,7 @@ fn sequence(pass: &Shared<Pass<'_>>, scratch: &mut Pieces<5>) -> Result<()> {
     let mut next = pieces.next();
     next.iter().try_for_each(|piece| pass.read(piece))?;
     while let Some(piece) = next {
+        progress.map(Progress::check).transpose()?;
         next = pieces.next();
         let read_next = || next.iter().try_for_each(|piece| pass.read(piece));
         let (load, piece) = (pass.load(pass.shares, piece.tokens.len()), &piece);
@@ -124,6 +140,7 @@ fn sequence(pass: &Shared<Pass<'_>>, scratch: &mut Pieces<5>) -> Result<()> {
                 _ => read_next(),
             }
         })?;
+        progress.inspect(|progress| progress.advance(piece.tokens.len()));
     }
     let load = pass.load(1, INT8_STEP);
     let joins = Tasks::new(load);

@@ -12,8 +12,8 @@ use super::tensors::{Place, Shared};
 use super::tiles::{Tiles, widths};
 use super::{Engine, detect, report};
 use crate::error::Result;
-use crate::spec::call::{Action, Forward};
-use crate::spec::{AttentionSpec, Compute, Report};
+use crate::spec::call::{Action, Forward, Step};
+use crate::spec::{AttentionSpec, Compute, Progress, Report};
 
 /// Blocks shrink until each thread has this many, so that none is left working alone at the end.
 const BLOCKS_PER_THREAD: usize = 4;
@@ -23,7 +23,13 @@ const BLOCK_OVERHEAD_ROWS: usize = 24;
 
 const PAGE: usize = 4096;
 
-pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Report> {
+/// Given a step, it also returns where the next one starts, unless the call is done.
+pub(super) fn run(
+    engine: Engine,
+    call: &Forward,
+    action: Action,
+    step: Option<Step>,
+) -> Result<(Report, Option<usize>)> {
     let (spec, batch) = (&call.inputs.spec, Batch::of(call));
     let (tiles, schedule, threads) = match call.inputs.control.budget {
         None => {
@@ -38,24 +44,33 @@ pub(super) fn run(engine: Engine, call: &Forward, action: Action) -> Result<Repo
     let threads = schedule.load().threads(threads);
     let needs = needs(spec, &schedule, tiles, threads);
     needs.check(call.scratch)?;
+    let (progress, first, mut rest) =
+        (call.inputs.control.progress(), step.map_or(0, |x| x.from), None);
     if action == Action::Run {
-        needs.provide(call.scratch, |pieces| {
+        progress.filter(|_| first == 0).inspect(|progress| progress.begin(schedule.totals.tasks));
+        needs.provide(engine.manner, call.scratch, |pieces| {
             let [shares] = pieces.shared();
             // SAFETY: the call's memory is on the host, and no thread outlives this function.
             let pass = unsafe {
                 Shared::new(Pass { engine, call, batch, tiles, schedule: &schedule, shares })
             };
-            let tasks = Tasks::new(schedule.load());
-            pieces.spread(threads, &|scratch| pass.attend(&tasks, scratch));
-            if schedule.totals.joins > 0 {
+            let (tasks, until) =
+                (Tasks::new(schedule.load()).starting_at(first), step.map(|x| x.until));
+            pieces.spread(threads, &|scratch| {
+                pass.attend(tasks.claim_until(progress, until), scratch)
+            });
+            rest = tasks.unclaimed();
+            if schedule.totals.joins > 0 && rest.is_none() {
                 let joins = Tasks::new(schedule.join_load());
                 pieces.spread(schedule.join_load().threads(threads), &|scratch| {
                     pass.join(&joins, scratch)
                 });
             }
         })?;
+        progress.map(Progress::check).transpose()?;
+        progress.filter(|_| rest.is_none()).inspect(|progress| progress.finish());
     }
-    Ok(report::report(engine, spec, tiles, needs.bytes()))
+    Ok((report::report(engine, spec, tiles, needs.bytes()), rest))
 }
 
 fn needs(spec: &AttentionSpec, schedule: &Schedule<'_>, tiles: Tiles, threads: usize) -> Needs<1> {
@@ -133,11 +148,11 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    fn attend(&self, tasks: &Tasks, scratch: &mut [f32]) {
+    fn attend(&self, tasks: impl Iterator<Item = usize>, scratch: &mut [f32]) {
         let (kernels, inputs) = (self.engine.kernels, &self.call.inputs);
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         let int8 = (inputs.spec.compute == Compute::Int8).then(|| detect::integer_dots(kernels));
-        for task in tasks.claim() {
+        for task in tasks {
             let (cut, block, share) = cursor.task(task);
             let mut sequence = self.batch.sequence(&cut.place);
             sequence.int8 = int8;

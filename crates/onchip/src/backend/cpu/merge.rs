@@ -25,7 +25,7 @@ pub(super) fn run(engine: Engine, call: &Merge) {
     let tasks = Tasks::new(load);
     // SAFETY: the call's memory is on the host, and no thread outlives this function.
     let call = unsafe { Shared::new(call) };
-    pool::run(load.threads(engine.threads), &|_| {
+    pool::run(engine.manner, load.threads(engine.threads), &|_| {
         let mut parts = Vec::new();
         for task in tasks.claim() {
             let place = Place { index: task / steps, queries: 0..queries, keys: 0..0 };

@@ -8,9 +8,11 @@ mod budget;
 mod cache;
 mod ceilings;
 mod detect;
+mod energy;
 mod file;
 mod forward;
 mod layer;
+mod manner;
 mod memory;
 mod merge;
 mod pool;
@@ -30,14 +32,17 @@ use onchip_core::Kernels;
 use self::batch::Batch;
 pub use self::board::{Explanation, detect, explain};
 use self::detect::Machine;
+pub use self::energy::EnergyMeter;
+use self::manner::Manner;
 use self::tiles::Tiles;
 use super::{Backend, Memory};
 use crate::error::{Result, ensure, error};
-use crate::spec::call::{Action, Backward, Forward, Merge, Operand};
+use crate::spec::call::{Action, Backward, Forward, Merge, Operand, Step};
 use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
 use crate::spec::serving::{Append, Transfer};
 use crate::spec::{
-    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, MemoryPlan, QuantizedMatrix, Report, WeightFormat,
+    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, MemoryPlan, QuantizedMatrix, Report,
+    WeightFormat,
 };
 use crate::tensor::{DType, Location};
 
@@ -50,6 +55,7 @@ struct Engine {
     machine: &'static Machine,
     kernels: Kernels,
     threads: usize,
+    manner: Manner,
 }
 
 pub(crate) struct Cpu {
@@ -59,7 +65,7 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub fn open(options: &DeviceOptions) -> Result<Self> {
-        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse } = options;
+        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse, power } = options;
         ensure!(
             shared_memory_limit.is_none(),
             Unsupported,
@@ -78,7 +84,8 @@ impl Cpu {
                 error!(Unsupported, "this CPU has no kernel family {wanted:?}; use {known}")
             })
         })?;
-        let threads = threads.map_or(machine.cores, |n| n.min(machine.cores.max(MOST_THREADS)));
+        let (manner, usual) = Manner::of(*power, machine.cores);
+        let threads = threads.map_or(usual, |n| n.min(machine.cores.max(MOST_THREADS)));
         let caches = ["L1", "L2", "L3"].into_iter().zip(machine.caches);
         let info = DeviceInfo {
             name: machine.name.clone(),
@@ -89,7 +96,10 @@ impl Cpu {
             caches: caches.filter_map(|(name, bytes)| Some((name, bytes?))).collect(),
             ..DeviceInfo::default()
         };
-        Ok(Self { engine: Engine { machine, kernels: machine.kernels[chosen], threads }, info })
+        Ok(Self {
+            engine: Engine { machine, kernels: machine.kernels[chosen], threads, manner },
+            info,
+        })
     }
 }
 
@@ -123,7 +133,7 @@ impl Backend for Cpu {
 
     /// The kernels are built in, so all there is to get ready is the threads.
     fn warm(&self, spec: &AttentionSpec) -> Result<Report> {
-        pool::run(self.engine.threads, &|_| {});
+        pool::run(self.engine.manner, self.engine.threads, &|_| {});
         let tiles = Tiles::largest(self.engine, spec);
         let scratch = scratch::Needs::new(self.engine.threads, tiles.scratch_floats(spec), []);
         Ok(report::report(self.engine, spec, tiles, scratch.bytes()))
@@ -132,8 +142,12 @@ impl Backend for Cpu {
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
         match call.inputs.control.file {
             Some(_) => file::run(self.engine, call, action),
-            None => forward::run(self.engine, call, action),
+            None => forward::run(self.engine, call, action, None).map(|(report, _)| report),
         }
+    }
+
+    fn attention_step(&self, call: &Forward, step: Step) -> Result<Option<usize>> {
+        Ok(forward::run(self.engine, call, Action::Run, Some(step))?.1)
     }
 
     fn attention_memory(&self, call: &Forward) -> Result<MemoryPlan> {

@@ -14,19 +14,19 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{hint, process, ptr};
 
-/// How long a thread looks for news before it sleeps: enough to bridge the gap between a model's calls.
-const SPIN: Duration = Duration::from_micros(100);
+use super::manner::Manner;
 
 /// Calls `work(0)` here, and `work(seat)` on whichever workers arrive before that returns, each with
 /// its own seat below `threads`. Returns when all of those calls have.
-pub(super) fn run(threads: usize, work: &(dyn Fn(usize) + Sync)) {
+pub(super) fn run(manner: Manner, threads: usize, work: &(dyn Fn(usize) + Sync)) {
     if threads <= 1 {
-        return work(0);
+        return manner.confine(|| work(0));
     }
     let pool = Pool::get();
-    let job = Job { work, caller: thread::current(), helpers: 0.into(), panic: Mutex::new(None) };
+    let job =
+        Job { work, manner, caller: thread::current(), helpers: 0.into(), panic: Mutex::new(None) };
     let posted = pool.post(&job, threads - 1);
-    work(0);
+    manner.confine(|| work(0));
     drop(posted);
     if let Some(payload) = lock(&job.panic).take() {
         panic::resume_unwind(payload);
@@ -34,7 +34,7 @@ pub(super) fn run(threads: usize, work: &(dyn Fn(usize) + Sync)) {
 }
 
 /// Waits briefly for `ready` without sleeping, and tells whether it came true.
-pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
+pub(super) fn spin_until(spin: Duration, ready: impl Fn() -> bool) -> bool {
     let mut start = None;
     loop {
         for _ in 0..64 {
@@ -43,7 +43,7 @@ pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
             }
             hint::spin_loop();
         }
-        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+        if start.get_or_insert_with(Instant::now).elapsed() >= spin {
             return false;
         }
     }
@@ -51,6 +51,7 @@ pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
 
 struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
+    manner: Manner,
     caller: Thread,
     /// Workers that have taken a seat and not yet left it.
     helpers: AtomicUsize,
@@ -123,11 +124,14 @@ impl Pool {
     }
 
     fn serve(&self) {
+        let mut spin = Manner::BALANCED.spin;
         loop {
-            let (job, seat) = self.take_seat();
+            let (job, seat) = self.take_seat(spin);
             // SAFETY: its caller stays until `helpers`, which counts this thread, is back at zero.
             let job = unsafe { &*job };
-            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| (job.work)(seat))) {
+            spin = job.manner.spin;
+            let work = || job.manner.confine(|| (job.work)(seat));
+            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(work)) {
                 *lock(&job.panic) = Some(payload);
             }
             // The job may be gone as soon as the count falls.
@@ -138,9 +142,9 @@ impl Pool {
         }
     }
 
-    fn take_seat(&self) -> (*const Job<'static>, usize) {
+    fn take_seat(&self, spin: Duration) -> (*const Job<'static>, usize) {
         loop {
-            let offered = spin_until(|| self.offers.load(Relaxed) > 0);
+            let offered = spin_until(spin, || self.offers.load(Relaxed) > 0);
             let mut state = lock(&self.state);
             if !offered && state.offers.is_empty() {
                 state.sleeping += 1;
@@ -173,7 +177,7 @@ impl Drop for Posted<'_> {
         state.offers.retain(|offer| !ptr::addr_eq(offer.job, self.job));
         self.pool.offers.store(state.offers.len(), Relaxed);
         drop(state);
-        while !spin_until(|| self.job.helpers.load(Acquire) == 0) {
+        while !spin_until(self.job.manner.spin, || self.job.helpers.load(Acquire) == 0) {
             thread::park();
         }
     }
@@ -193,7 +197,7 @@ mod tests {
     #[test]
     fn every_seat_is_taken_once() {
         let (all_here, seats) = (Barrier::new(5), Mutex::new(Vec::new()));
-        run(5, &|seat| {
+        run(Manner::BALANCED, 5, &|seat| {
             all_here.wait();
             lock(&seats).push(seat);
         });
@@ -203,12 +207,12 @@ mod tests {
         // In the same test, since two that each hold workers at a barrier could wait for each other.
         let both_here = Barrier::new(2);
         let failed = panic::catch_unwind(|| {
-            run(2, &|seat| {
+            run(Manner::BALANCED, 2, &|seat| {
                 both_here.wait();
                 assert_eq!(seat, 0, "a worker's panic must reach the caller");
             });
         });
         assert!(failed.is_err());
-        run(5, &|_| _ = all_here.wait());
+        run(Manner::BALANCED, 5, &|_| _ = all_here.wait());
     }
 }

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 
+use super::manner::Manner;
 use super::memory::HostMemory;
 use super::pool;
 use crate::backend::Memory;
@@ -55,13 +56,14 @@ impl<const SHARED: usize> Needs<SHARED> {
     /// Runs `work` over the caller's memory if it lent any, and otherwise over this thread's.
     pub fn provide(
         self,
+        manner: Manner,
         lent: Option<Scratch>,
         work: impl FnOnce(&mut Pieces<SHARED>),
     ) -> Result<()> {
         if let Some(Scratch { first, .. }) = lent {
             self.check(lent)?;
             let first = first.map_addr(|address| address.next_multiple_of(CACHE_LINE));
-            work(&mut Pieces { first, needs: self });
+            work(&mut Pieces { first, needs: self, manner });
             return Ok(());
         }
         // A thread that is ending has lost its locals, and simply keeps nothing.
@@ -70,7 +72,7 @@ impl<const SHARED: usize> Needs<SHARED> {
             Some(kept) => kept,
             None => (HostMemory::zeroed(self.bytes())?, self.bytes()),
         };
-        work(&mut Pieces { first: memory.0.address(), needs: self });
+        work(&mut Pieces { first: memory.0.address(), needs: self, manner });
         if self.shared_bytes() <= MOST_KEPT {
             _ = KEPT.try_with(|kept| kept.set(Some(memory)));
         }
@@ -82,6 +84,7 @@ impl<const SHARED: usize> Needs<SHARED> {
 pub(super) struct Pieces<const SHARED: usize> {
     first: *mut u8,
     needs: Needs<SHARED>,
+    manner: Manner,
 }
 
 // SAFETY: a shared reference gives out only addresses.
@@ -101,7 +104,7 @@ impl<const SHARED: usize> Pieces<SHARED> {
     /// Runs `work` on up to `threads` threads, each with its own piece.
     pub fn spread(&mut self, threads: usize, work: &(dyn Fn(&mut [f32]) + Sync)) {
         let this = &*self;
-        pool::run(threads.min(this.needs.threads), &|seat| {
+        pool::run(this.manner, threads.min(this.needs.threads), &|seat| {
             let bytes = this.needs.per_thread;
             // SAFETY: each seat is given out once, so no other thread has this piece.
             work(unsafe {

@@ -3,6 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use crate::spec::Progress;
 
 /// Floating-point operations that are worth waking a thread for: some 25 microseconds.
 const WORK_PER_THREAD: f64 = 2e6;
@@ -46,11 +49,39 @@ impl Tasks {
         Self { next: AtomicUsize::new(0), count: load.tasks, batch: 1 }
     }
 
+    /// Leaves out the tasks before `first`.
+    pub fn starting_at(self, first: usize) -> Self {
+        Self { next: AtomicUsize::new(first), ..self }
+    }
+
+    /// The first task that no thread has claimed.
+    pub fn unclaimed(&self) -> Option<usize> {
+        Some(self.next.load(Relaxed)).filter(|&next| next < self.count)
+    }
+
     /// Claims tasks, in rising order, until none is left.
     pub fn claim(&self) -> impl Iterator<Item = usize> {
-        std::iter::from_fn(|| -> Option<Range<usize>> {
+        self.claim_until(None, None)
+    }
+
+    /// As [`claim`](Self::claim), but counts them in `progress`. It stops if that is cancelled or, having
+    /// claimed some, at `until`. Every task that has been claimed is handed out.
+    pub fn claim_until(
+        &self,
+        progress: Option<&Progress>,
+        until: Option<Instant>,
+    ) -> impl Iterator<Item = usize> {
+        let mut finished = 0;
+        std::iter::from_fn(move || -> Option<Range<usize>> {
+            progress.inspect(|progress| progress.advance(finished));
+            let is_late = finished > 0 && until.is_some_and(|until| Instant::now() >= until);
+            if is_late || progress.is_some_and(Progress::is_cancelled) {
+                return None;
+            }
             let first = self.next.fetch_add(self.batch, Relaxed);
-            (first < self.count).then(|| first..self.count.min(first + self.batch))
+            let claimed = first..self.count.min(first + self.batch);
+            finished = claimed.len();
+            (finished > 0).then_some(claimed)
         })
         .flatten()
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use onchip_core::Turns;
 
+use super::manner::Manner;
 use super::pool;
 
 /// The turns of one KV head of one sequence. Tasks start in the order of their turns, so the one that
@@ -19,7 +20,9 @@ pub(super) struct Counted<'a> {
 impl Turns for Counted<'_> {
     fn take(&self, tile: usize, earlier: usize) {
         // A long wait means that the other thread has lost its core, perhaps to this one.
-        while !pool::spin_until(|| self.counters[tile].load(Acquire) == earlier as u32) {
+        while !pool::spin_until(Manner::BALANCED.spin, || {
+            self.counters[tile].load(Acquire) == earlier as u32
+        }) {
             assert!(!self.failed.load(Relaxed), "another thread of this call has panicked");
             thread::sleep(Duration::from_micros(50));
         }

@@ -69,6 +69,7 @@ impl Attention<'_> {
         let asked = [
             ("a memory budget", self.memory_budget.is_some()),
             ("reading k and v from a file", self.file.is_some()),
+            ("progress", self.progress.is_some()),
         ];
         for (what, is_asked) in asked {
             ensure!(
@@ -82,7 +83,11 @@ impl Attention<'_> {
             Unsupported,
             "k and v are read from a file in order, in pieces that follow the budget; leave page_table and batch_invariant out, or hold them in memory"
         );
-        Ok(Control { budget: self.memory_budget, file: self.file.map(std::ptr::from_ref) })
+        Ok(Control {
+            budget: self.memory_budget,
+            file: self.file.map(std::ptr::from_ref),
+            progress: self.progress.map(std::ptr::from_ref),
+        })
     }
 
     /// Checks an output, or its gradient.

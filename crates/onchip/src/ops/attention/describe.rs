@@ -3,7 +3,7 @@
 use onchip_core::Align;
 
 use crate::ops::addressing::AddressingViews;
-use crate::spec::{Compute, KvFile, Rope};
+use crate::spec::{Compute, KvFile, Progress, Rope};
 use crate::tensor::{DType, KvView, View};
 
 /// One call of exact attention: its tensors and options. Nothing is checked until it runs.
@@ -29,6 +29,7 @@ pub struct Attention<'a> {
     pub(super) compute: Compute,
     pub(super) memory_budget: Option<usize>,
     pub(super) file: Option<&'a KvFile>,
+    pub(super) progress: Option<&'a Progress>,
     pub(super) causal: bool,
     pub(super) align: Align,
     pub(super) window: (Option<usize>, Option<usize>),
@@ -68,6 +69,7 @@ impl<'a> Attention<'a> {
             compute: Compute::Float,
             memory_budget: None,
             file: None,
+            progress: None,
             causal: false,
             align: Align::default(),
             window: (None, None),
@@ -99,6 +101,12 @@ impl<'a> Attention<'a> {
     /// allocates beside its results. A budget that is too small is refused, with the least that would do.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.memory_budget = Some(bytes);
+        self
+    }
+
+    /// Lets other threads watch a CPU call, forward or backward, and cancel it.
+    pub fn progress(mut self, progress: &'a Progress) -> Self {
+        self.progress = Some(progress);
         self
     }
 

@@ -1,13 +1,19 @@
 //! The forward pass.
 
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
 use super::describe::Attention;
 use crate::buffer::Buffer;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ops::operand::{self, Named, Shape};
-use crate::spec::call::{Action, Forward};
+use crate::spec::call::{Action, Forward, Step};
 use crate::spec::{MemoryPlan, Report};
 use crate::tensor::{DType, ViewMut};
+
+/// How long an asynchronous call works before it lets other tasks run.
+const STEP: Duration = Duration::from_millis(2);
 
 /// What [`Attention::run`] returns.
 #[derive(Debug)]
@@ -61,6 +67,32 @@ impl Attention<'_> {
     /// Runs the forward pass into the caller's memory.
     pub fn run_into(&self, device: &Device, outputs: OutputsMut<'_>) -> Result<Report> {
         device.backend().attention(&self.checked_call(device, &outputs)?, Action::Run)
+    }
+
+    /// As [`run_into`](Self::run_into) on a CPU, for any executor. Each poll works for about two milliseconds,
+    /// or one block for each thread, and then yields. Dropping the future cancels the call.
+    pub async fn run_async(&self, device: &Device, outputs: OutputsMut<'_>) -> Result<Report> {
+        ensure!(
+            self.file.is_none(),
+            Unsupported,
+            "reading k and v from a file blocks; call run_into on a thread of its own"
+        );
+        let report = self.prepare(device, &outputs)?;
+        let bytes = if outputs.scratch.is_some() { 0 } else { report.scratch_bytes() };
+        let mut own = Buffer::zeros(device, DType::U8, &[bytes])?;
+        let outputs =
+            if outputs.scratch.is_some() { outputs } else { outputs.scratch(own.view_mut()) };
+        let mut from = 0;
+        std::future::poll_fn(|context| {
+            let step = Step { from, until: Instant::now() + STEP };
+            match device.backend().attention_step(&self.checked_call(device, &outputs)?, step)? {
+                Some(next) => from = next,
+                None => return Poll::Ready(Ok(report.clone())),
+            }
+            context.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await
     }
 
     /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.

@@ -74,7 +74,7 @@ impl Call<'_> {
             let tasks = Tasks::one_by_one(Load { tasks: problem.tasks(&blocking), work: 0.0 });
             // SAFETY: the call's memory is on the host, and no thread outlives this function.
             let call = unsafe { Shared::new(self) };
-            needs.provide(scratch, |pieces| {
+            needs.provide(engine.manner, scratch, |pieces| {
                 pieces.spread(threads, &|scratch| {
                     tasks.claim().for_each(|task| call.run_task(engine, &blocking, task, scratch));
                 });

@@ -69,5 +69,5 @@ fn share<T>(
 ) {
     let (threads, tasks) = (engine.threads.min(tasks.len()), Mutex::new(tasks));
     let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-    pool::run(threads, &|_| std::iter::from_fn(next).for_each(&work));
+    pool::run(engine.manner, threads, &|_| std::iter::from_fn(next).for_each(&work));
 }

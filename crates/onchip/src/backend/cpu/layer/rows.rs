@@ -118,7 +118,7 @@ fn spread<Call>(
     let tasks = Tasks::new(load);
     // SAFETY: the call's memory is on the host, and no thread outlives this function.
     let call = unsafe { Shared::new(call) };
-    pool::run(load.threads(engine.threads), &|_| {
+    pool::run(engine.manner, load.threads(engine.threads), &|_| {
         for task in tasks.claim() {
             let first = task % steps * step;
             work(*call, task / steps, first..rows.min(first + step));
