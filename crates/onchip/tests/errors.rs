@@ -4,7 +4,7 @@ mod common;
 
 use common::{cpu, fails, integers, zeros, zeros_mut};
 use onchip::DType::{BF16, Bool, F16, F32, I32, I64, U8};
-use onchip::ErrorKind::{DeviceUnavailable, InvalidInput, OutOfMemory, Unsupported, WrongType};
+use onchip::ErrorKind::{DeviceUnavailable, InvalidInput, OutOfMemory, WrongType};
 use onchip::{
     Attention, AttentionSpec, Buffer, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut,
     Merge, OutputsMut, View,
