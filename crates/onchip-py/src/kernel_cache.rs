@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use onchip::AttentionSpec;
-use onchip::cuda::{self, cache};
+use onchip::{cuda, kernel_cache as cache};
 use pyo3::prelude::*;
 
 use crate::device::{Device, Report, options};

@@ -1,4 +1,4 @@
-//! CUDA kernels without a GPU: which one a chip would get, compiling it, and the cache on disk.
+//! CUDA kernels without a GPU: which one a chip would get, and compiling it.
 //!
 //! ```
 //! use onchip::{AttentionSpec, DType, DeviceOptions};
@@ -22,11 +22,6 @@ use crate::backend::cuda::program::Program;
 use crate::backend::cuda::support::Support;
 use crate::error::Result;
 use crate::spec::{AttentionSpec, DeviceOptions, KernelInfo, Report};
-
-/// Compiled kernels on disk. A missing or damaged one is compiled again.
-pub mod cache {
-    pub use crate::backend::disk::{Entry, clear, directory, entries};
-}
 
 /// The kernels that a spec gets on a chip, and why.
 #[derive(Clone, Debug)]
@@ -107,7 +102,7 @@ impl Explanation {
         &self.rejected
     }
 
-    /// Puts every kernel that a call may need in the [`cache`].
+    /// Puts every kernel that a call may need in the [kernel cache](crate::kernel_cache).
     pub fn fill_cache(&self) -> Result<()> {
         let support: Vec<Program> = Support::beside(&self.spec)
             .map(|support| support.program(&self.target))

@@ -60,6 +60,7 @@ pub(crate) struct Append {
 pub(crate) struct Transfer {
     pub from: *const u8,
     /// If so, the memory may be freed as soon as the call returns.
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
     pub from_host: bool,
     pub to: *mut u8,
     pub bytes: usize,
