@@ -76,7 +76,6 @@ impl<'a> Workspace<'a> {
         // With few rows, reading is most of the work.
         let tile_keys = tiling.keys.min(if sequence.has_few_rows() {
             stream::tile_keys::<S>(sequence.head_dim() * sequence.k.format().bits() / 8)
-                .min(sequence.k.longest_run().max(SHORT_TILE))
         } else if sequence.rows() <= MAX_LANES && !sequence.batch_invariant {
             SHORT_TILE
         } else {

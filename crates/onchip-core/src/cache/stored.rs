@@ -105,7 +105,7 @@ impl<'a> Kv<'a> {
     }
 
     /// The most tokens that [`run`](Self::run) can cover.
-    pub(crate) fn longest_run(&self) -> usize {
+    fn longest_run(&self) -> usize {
         if self.pages.is_some() { STREAMS * self.codes.shape()[0] } else { usize::MAX }
     }
 
