@@ -23,14 +23,14 @@ pub(crate) struct Operand {
 
 impl Operand {
     /// Puts axes of size 1 before those of `view`, which has at most four.
+    #[inline]
     pub fn new(view: &View<'_>) -> Self {
-        let (mut shape, mut strides) = ([1; 4], [0; 4]);
-        for (axis, (&size, &stride)) in
-            (0..4).rev().zip(view.shape().iter().zip(view.strides()).rev())
-        {
-            shape[axis] = size;
-            strides[axis] = if size == 1 { 0 } else { stride };
-        }
+        let (sizes, steps) = (view.shape(), view.strides());
+        let own = |axis: usize| (axis + sizes.len()).checked_sub(4);
+        let shape: [usize; 4] = std::array::from_fn(|axis| own(axis).map_or(1, |own| sizes[own]));
+        let strides = std::array::from_fn(|axis| {
+            own(axis).filter(|_| shape[axis] != 1).map_or(0, |own| steps[own])
+        });
         Self {
             first: view.as_ptr().cast_mut(),
             dtype: view.dtype(),
