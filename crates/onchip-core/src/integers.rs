@@ -1,7 +1,6 @@
 //! The choice of instructions that multiply bytes, and the blocks of bytes that they take.
 #![allow(unsafe_code)]
 
-use crate::simd::Simd;
 use crate::simd::codes::WORDS;
 use crate::tile::Arena;
 
@@ -150,20 +149,6 @@ impl Activations {
         }
         let codes = bytemuck::cast::<_, [u32; WORDS]>(codes).map(u32::from_le);
         Self { codes, scale, minus_sum: sum as f32 }
-    }
-
-    /// Adds the product with a block of weights to `sum`, given that of the codes alone.
-    #[inline(always)]
-    pub fn add_product<S: Simd>(
-        &self,
-        s: S,
-        dot: S::Vector,
-        (scales, zeros): (S::Vector, S::Vector),
-        sum: S::Vector,
-    ) -> S::Vector {
-        // Both terms are integers below 2^24, so this is exact.
-        let dot = s.mul_add(zeros, s.splat(self.minus_sum), dot);
-        s.mul_add(dot, s.mul(scales, s.splat(self.scale)), sum)
     }
 }
 

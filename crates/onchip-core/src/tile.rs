@@ -199,6 +199,13 @@ impl<S: Simd> Column<'_, S> {
         self.rows
     }
 
+    /// So many of its rows, from `first` on.
+    #[inline(always)]
+    pub fn part(&mut self, first: usize, rows: usize) -> Column<'_, S> {
+        assert!(first <= self.rows && rows <= self.rows - first);
+        Column { data: &mut self.data[first * self.pitch..], rows, ..*self }
+    }
+
     /// The `N` rows from `N * group` on.
     #[inline(always)]
     pub fn get_group<const N: usize>(&self, group: usize) -> [S::Vector; N] {

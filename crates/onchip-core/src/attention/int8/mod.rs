@@ -3,6 +3,7 @@
 //! Both products have a row in each lane, as unsigned bytes that stay in registers: first 32 elements of the
 //! queries, then the weights of 32 keys. Keys and values pass by as signed bytes. Everything between the
 //! products is the floating-point code of the other passes.
+#![allow(clippy::needless_range_loop)] // A loop up to a column's length needs no bounds checks.
 
 mod tile;
 
@@ -100,9 +101,14 @@ impl<'a> Workspace<'a> {
                 for lane in s.steps(strip.len) {
                     let mut scores = self.scores.column(s, lane, keys.len());
                     let means = self.mean_scores.column(s, lane, extent.rows);
-                    for (row, key) in keys.clone().enumerate() {
-                        let centred = tile.is_centred[key] != 0;
-                        scores.set(row, if centred { means.get(key / BLOCK) } else { s.zero() });
+                    for part in pieces(keys.clone(), BLOCK) {
+                        let mean = s.to_words(means.get(part.start / BLOCK));
+                        let mut scores = scores.part(part.start - keys.start, part.len());
+                        for (row, &mask) in
+                            tile.centred_masks[part][..scores.len()].iter().enumerate()
+                        {
+                            scores.set(row, s.or_to_floats(s.and(mean, mask), 0));
+                        }
                     }
                     let queries = queries.column(s, lane, blocks * QUERY_ROWS);
                     for block in 0..blocks {
@@ -112,7 +118,7 @@ impl<'a> Workspace<'a> {
                         }
                         let step = s.mul(queries.get(block * QUERY_ROWS + WORDS), s.splat(scale));
                         let keys = &tile.keys(block)[keys.clone()];
-                        add_products(d, (words, step, QUERY_ZERO), keys, &mut scores, None);
+                        add_products::<D, true>(d, (words, step), keys, &mut scores);
                     }
                 }
             },
@@ -127,18 +133,26 @@ impl<'a> Workspace<'a> {
             #[inline(always)]
             || {
                 for lane in s.steps(strip.len) {
-                    let weights = self.scores.column(s, lane, keys.len());
+                    let mut weights = self.scores.column(s, lane, keys.len());
                     let mut sums = sums.column(s, lane, columns);
-                    let mut decay = Some(s.load(self.state.decays, lane));
+                    let decay = s.load(self.state.decays, lane);
+                    for row in 0..sums.len() {
+                        sums.set(row, s.mul(sums.get(row), decay));
+                    }
+                    let mut folded = [s.zero(); BLOCK];
                     for part in pieces(keys.clone(), BLOCK) {
-                        let mut folded = [s.zero(); BLOCK];
-                        for (key, &step) in part.clone().zip(&tile.value_steps[part.clone()]) {
-                            folded[key % BLOCK] =
-                                s.mul(weights.get(key - keys.start), s.splat(step));
+                        let weights = weights.part(part.start - keys.start, part.len());
+                        let steps = &tile.value_steps[part.clone()][..weights.len()];
+                        if part.len() < BLOCK {
+                            folded = [s.zero(); BLOCK];
+                        }
+                        let seen = &mut folded[part.start % BLOCK..][..weights.len()];
+                        for row in 0..weights.len() {
+                            seen[row] = s.mul(weights.get(row), s.splat(steps[row]));
                         }
                         let (words, step) = round_lanes::<_, false>(s, &folded);
                         let values = tile.values(part.start / BLOCK, columns);
-                        add_products(d, (words, step, 0.0), values, &mut sums, decay.take());
+                        add_products::<D, false>(d, (words, step), values, &mut sums);
                     }
                 }
             },
@@ -188,26 +202,31 @@ fn round_lanes<S: Bits, const SIGNED: bool>(
     (words, s.mul_add(sum, s.zero(), step))
 }
 
-/// Adds the product of each of `x` with the lanes' `step * (code - zero)` to its sum, after any decay.
+/// Adds the product of each of `x` with the lanes to its sum. The lanes are queries that meet keys if
+/// `SIGNED`, and otherwise weights that meet values, whose scales are 1.
 #[inline(always)]
-fn add_products<D: Dots>(
+fn add_products<D: Dots, const SIGNED: bool>(
     d: D,
-    (words, step, zero): ([WordsOf<D>; WORDS], VectorOf<D>, f32),
+    (words, step): ([WordsOf<D>; WORDS], VectorOf<D>),
     x: &[Activations],
     sums: &mut Column<'_, D::Simd>,
-    decay: Option<VectorOf<D>>,
 ) {
     let (s, mut bytes) = (d.simd(), [d.bytes(words[0]); WORDS]);
     for (bytes, word) in bytes.iter_mut().zip(words) {
         *bytes = d.bytes(word);
     }
-    let fit = (step, s.splat(zero - D::TAKEN_OFF));
-    for (row, x) in x[..sums.len()].iter().enumerate() {
-        let sum = match decay {
-            Some(decay) => s.mul(sums.get(row), decay),
-            None => sums.get(row),
-        };
-        sums.set(row, x.add_product(s, d.dot_bytes(&bytes, &x.codes), fit, sum));
+    let (x, zero) = (&x[..sums.len()], if SIGNED { QUERY_ZERO } else { 0.0 } - D::TAKEN_OFF);
+    for row in 0..sums.len() {
+        let (x, mut step) = (&x[row], step);
+        let mut dot = d.dot_bytes(&bytes, &x.codes);
+        if zero != 0.0 {
+            // Both terms are integers below 2^24, so this is exact.
+            dot = s.mul_add(s.splat(zero), s.splat(x.minus_sum), dot);
+        }
+        if SIGNED {
+            step = s.mul(step, s.splat(x.scale));
+        }
+        sums.set(row, s.mul_add(dot, step, sums.get(row)));
     }
 }
 

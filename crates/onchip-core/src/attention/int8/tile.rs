@@ -19,8 +19,8 @@ pub(super) struct CodeTile<'a> {
     keys: &'a mut [Activations],
     /// The mean key of each block of tokens.
     pub means: Tile<'a>,
-    /// For each key, 1 if the mean was taken off it.
-    pub is_centred: &'a mut [u32],
+    /// For each key, all ones if the mean was taken off it, and otherwise 0.
+    pub centred_masks: &'a mut [u32],
     /// `[blocks of tokens, head]`, with scales of 1.
     values: &'a mut [Activations],
     /// What one code of each value is worth.
@@ -39,7 +39,7 @@ impl<'a> CodeTile<'a> {
             capacity: tokens,
             keys: Activations::take(head_dim / BLOCK * tokens, arena),
             means: arena.tile(tokens / BLOCK, head_dim),
-            is_centred: arena.words(tokens),
+            centred_masks: arena.words(tokens),
             values: Activations::take(tokens / BLOCK * tiling.value_dim, arena),
             value_steps: arena.floats(tokens),
             rows: arena.tile(BLOCK + 1, tiling.widest().next_multiple_of(BLOCK)),
@@ -104,7 +104,7 @@ impl<'a> CodeTile<'a> {
                         s.store(centred, at, s.sub(s.load(row, at), s.load(mean, at)));
                     }
                     let is_smaller = largest_size(centred) < largest_size(&row[..width]);
-                    self.is_centred[token] = is_smaller.into();
+                    self.centred_masks[token] = if is_smaller { !0 } else { 0 };
                     let key = if is_smaller { &*centred } else { &row[..width] };
                     for (index, part) in key.as_chunks().0.iter().enumerate() {
                         self.keys[index * self.capacity + token] = Activations::new(part);
