@@ -2,7 +2,7 @@
 
 A ratio above 1 means that onchip is faster. "error" is the largest error against float64, as a
 share of what is allowed. The exit status is 1 if any row failed. The section "layers" stands for
-gemm, int4 and norms.
+gemm, int4 and norms. In the section "int8" the peer is onchip itself in float32.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import cpu_decode
+import cpu_int8
 import layers
 import onchip
 from report import Results, Row, compare
@@ -30,7 +31,7 @@ CPU_GRID = [
     Shape(1, 2048, 8, 128),
     Shape(1, 2048, 8, 128, causal=True),
 ]
-SECTIONS = ("forward", "backward", "decode", *layers.SECTIONS)
+SECTIONS = ("forward", "backward", "decode", "int8", *layers.SECTIONS)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -93,6 +94,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             cpu_decode.run(
                 results, timer, shape, flags.format, threads=threads, family=flags.family
             )
+            continue
+        if name == "int8":
+            cpu_int8.run(results, timer, CPU_GRID, inputs, threads=threads, family=flags.family)
             continue
         steps = (functools.partial(step, name == "backward") for step in (measure, control))
         results.table(name, "beside PyTorch", CPU_GRID, *steps)

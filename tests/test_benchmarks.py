@@ -189,7 +189,7 @@ def test_cpu_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(cpu_decode, "working_set", lambda: 1 << 17)
     monkeypatch.setattr(layers, "CPU_GRID", SMALL_LAYERS)
     assert cpu.main(["--heads-first"]) == 0
-    assert capsys.readouterr().out.count("geometric mean") == 6
+    assert capsys.readouterr().out.count("geometric mean") == 7
 
 
 def test_layer_sections_run(monkeypatch):
