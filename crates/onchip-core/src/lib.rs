@@ -40,6 +40,7 @@ mod product;
 mod rope;
 mod simd;
 mod stream;
+mod sweep;
 mod tensor;
 mod tile;
 

@@ -5,7 +5,7 @@
 
 use crate::simd::Simd;
 
-const CACHE_LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 /// Main memory is fastest when it is read upwards in several places at once.
 pub(crate) const STREAMS: usize = 4;
 /// The bytes that one step asks for.

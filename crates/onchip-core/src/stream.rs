@@ -223,11 +223,7 @@ impl<'a> Stream<'a> {
                             }
                         }
                         for at in (0..keys * QUAD / S::LANES).map(|index| index * S::LANES) {
-                            let mut folded = [s.zero(); QUAD];
-                            for r in 0..R {
-                                folded[r] = s.fold_quads(&sums[r][at / QUAD..]);
-                            }
-                            let scores = s.mul(s.sum_quads(folded), s.splat(scale));
+                            let scores = s.mul(quads_of(s, &sums, at / QUAD), s.splat(scale));
                             s.write_f32(out.wrapping_add(first * QUAD + at), scores);
                         }
                     }
@@ -311,7 +307,21 @@ impl<'a> Stream<'a> {
     }
 }
 
+/// Adds up the lanes of `sums[row][key]`, to a quad of rows for each key from `first` on that fits a vector.
+#[inline(always)]
+pub(crate) fn quads_of<S: Simd, const R: usize>(
+    s: S,
+    sums: &[[S::Vector; 4]; R],
+    first: usize,
+) -> S::Vector {
+    let mut folded = [s.zero(); QUAD];
+    for r in 0..R {
+        folded[r] = s.fold_quads(&sums[r][first..]);
+    }
+    s.sum_quads(folded)
+}
+
 /// The vectors that are summed at once for each of `rows` rows.
-const fn panel<S: Simd>(rows: usize) -> usize {
+pub(crate) const fn panel<S: Simd>(rows: usize) -> usize {
     if rows <= 2 { 4 } else { S::PANEL }
 }

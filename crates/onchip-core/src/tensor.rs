@@ -173,6 +173,12 @@ impl<'a> Tensor<'a> {
         self.steps[0]
     }
 
+    /// The bytes from one head to the next.
+    #[inline(always)]
+    pub(crate) fn head_step(&self) -> isize {
+        self.steps[1]
+    }
+
     /// The bytes from one column to the next.
     #[inline(always)]
     pub(crate) fn column_step(&self) -> isize {

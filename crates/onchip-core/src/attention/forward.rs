@@ -1,5 +1,7 @@
 //! The forward pass: an online softmax over tiles of keys.
 
+use core::ops::Range;
+
 use super::keys::{KeyTile, Visit};
 use super::rows::Span;
 use super::scores::Scorer;
@@ -9,7 +11,8 @@ use super::{Block, Sequence, Tiling};
 use crate::lookahead::{Lookahead, Run};
 use crate::product::{self, Extent, add_transposed};
 use crate::simd::{MAX_LANES, QUAD, Simd};
-use crate::stream;
+use crate::stream::{self, STREAMED_KEYS};
+use crate::sweep::GROUP;
 use crate::tensor::Rows;
 use crate::tile::{Arena, Tile};
 use crate::{Kv, TensorMut};
@@ -74,7 +77,10 @@ impl<'a> Workspace<'a> {
             queries = rows.queries();
         }
         // With few rows, reading is most of the work.
-        let tile_keys = tiling.keys.min(if sequence.has_few_rows() {
+        let can_sweep = sequence.can_sweep::<S>();
+        let tile_keys = tiling.keys.min(if can_sweep {
+            STREAMED_KEYS
+        } else if sequence.has_few_rows() {
             stream::tile_keys::<S>(sequence.head_dim() * sequence.k.format().bits() / 8)
         } else if sequence.rows() <= MAX_LANES && !sequence.batch_invariant {
             SHORT_TILE
@@ -94,12 +100,24 @@ impl<'a> Workspace<'a> {
             true => sequence.keys_shared(queries, &seen),
             false => 0..0,
         };
-        if sequence.has_few_rows() && side_by_side {
+        if sequence.has_few_rows() && side_by_side && !can_sweep {
             let first = seen.start..seen.end.min(seen.start + tile_keys);
             sequence.k.run(s, first.clone(), block.kv_heads.clone()).finish(s);
             sequence.v.run(s, first, block.kv_heads.clone()).finish(s);
         }
         for tile in pieces(seen.clone(), tile_keys) {
+            let is_plain = plain.start <= tile.start && tile.end <= plain.end;
+            if can_sweep && is_plain && (tile.start | tile.end).is_multiple_of(GROUP) {
+                for (kv_head, strip) in heads.clone().step_by(fetched) {
+                    self.sweep(
+                        s,
+                        (sequence, tiling),
+                        strip,
+                        (&tile, &(kv_head..kv_head + fetched)),
+                    );
+                }
+                continue;
+            }
             let next = tile.end..seen.end.min(tile.end + tile_keys);
             for (kv_head, rows) in heads.clone() {
                 if !side_by_side || kv_head == block.kv_heads.start {
@@ -108,7 +126,7 @@ impl<'a> Workspace<'a> {
                     self.scorer.ahead =
                         Lookahead::new(run(&sequence.k), values, products * fetched);
                 }
-                if plain.start <= tile.start && tile.end <= plain.end {
+                if is_plain {
                     let visit = Visit { kv_head, tile: tile.clone(), keys: tile.clone() };
                     self.meet_in_quads(s, sequence, rows, &visit);
                     continue;
@@ -141,6 +159,27 @@ impl<'a> Workspace<'a> {
                 v.add_weighted(s, Rows::over(scores, QUAD), &decays[..count], out, ahead);
             });
         }
+    }
+
+    /// [`meet_in_quads`](Self::meet_in_quads) for several KV heads at once. `strip` is the first one's.
+    fn sweep<S: Simd>(
+        &mut self,
+        s: S,
+        (sequence, tiling): (&Sequence<'_>, &Tiling),
+        strip: Span,
+        (keys, kv_heads): (&Range<usize>, &Range<usize>),
+    ) {
+        let rows = (0..kv_heads.len()).map(|head| strip.offset + head * tiling.strip);
+        let mut scores = self.scorer.sweep_quads(s, sequence, strip, (keys, kv_heads));
+        for (head, row) in rows.clone().enumerate() {
+            let decays = self.state.weigh_quads(s, row, keys.len(), scores.of(head));
+            self.state.keep_decays(row, decays);
+        }
+        let v = sequence.v.sweep::<S>((keys, kv_heads), (&sequence.k, keys.end, kv_heads.start));
+        v.weigh(s, (&mut scores, strip.len), &mut self.state.spare_rows(strip, tiling.strip));
+        rows.for_each(|row| {
+            self.state.add_spare_rows(s, row..row + strip.len, sequence.value_dim())
+        });
     }
 
     fn meet<S: Simd>(&mut self, s: S, sequence: &Sequence<'_>, strip: Span, visit: &Visit) {

@@ -6,6 +6,7 @@ use super::{Block, Sequence, Tiling};
 use crate::Tensor;
 use crate::lookahead::Run;
 use crate::simd::{MAX_LANES, Simd};
+use crate::sweep::EachHead;
 use crate::tensor::Rows;
 use crate::tile::{Arena, Tile};
 
@@ -118,6 +119,12 @@ impl<'a> Columns<'a> {
 
     pub fn strip(&self, strip: Span) -> Rows<'_, f32> {
         self.tile.rows_from(strip.offset / self.strip * self.height)
+    }
+
+    /// Lends each strip's room, from this one on, to a call with few rows, which never transposes them.
+    pub fn lend(&mut self, strip: Span) -> EachHead<'_> {
+        let apart = self.height * self.tile.pitch;
+        EachHead { data: self.around(strip).0.data, apart, pitch: 0 }
     }
 
     /// The tile that starts with the strip in which `lanes` lie, and their column in it.

@@ -14,6 +14,7 @@ use crate::math::tanh;
 use crate::product::{Extent, Then, multiply};
 use crate::rope::Angles;
 use crate::simd::{MAX_LANES, QUAD, Simd};
+use crate::sweep::EachHead;
 use crate::tile::{Arena, Tile};
 
 /// A block's queries, and what turns them and a tile of keys into scores.
@@ -182,11 +183,25 @@ impl<'a> Scorer<'a> {
             let scale = sequence.scale_of(visit.kv_head);
             k.score_quads(s, (q, rows.clone()), scale, scores, &mut self.ahead.keys);
         });
-        if let Some(softcap) = sequence.softcap {
-            let rows = (QUAD * visit.keys.len()).div_ceil(S::LANES);
-            let extent = Extent { rows, columns: S::LANES, depth: 0 };
-            cap(s, softcap, extent, &mut Tile { data: scores, pitch: S::LANES }, None);
-        }
+        cap_quads(s, sequence, visit.keys.len(), scores);
+    }
+
+    /// As [`score_quads`](Self::score_quads) for all of several heads' rows, which fill a quad at most.
+    /// `strip` is the first head's.
+    pub fn sweep_quads<S: Simd>(
+        &mut self,
+        s: S,
+        sequence: &Sequence<'_>,
+        strip: Span,
+        (keys, kv_heads): (&Range<usize>, &Range<usize>),
+    ) -> EachHead<'_> {
+        let Tile { data, pitch } = self.few_q.below(strip.offset / self.strip * FEW_ROWS);
+        let q = &mut EachHead { data, apart: FEW_ROWS * pitch, pitch };
+        let k = sequence.k.sweep::<S>((keys, kv_heads), (&sequence.v, keys.start, kv_heads.start));
+        let mut scores = self.q.lend(strip);
+        k.score(s, (q, strip.len), sequence.scale, &mut scores);
+        (0..kv_heads.len()).for_each(|head| cap_quads(s, sequence, keys.len(), scores.of(head)));
+        scores
     }
 
     fn subtract_alibi<S: Simd>(
@@ -333,6 +348,14 @@ fn load_queries<S: Simd>(
                 || codec::rotate(row),
             );
         }
+    }
+}
+
+#[inline]
+fn cap_quads<S: Simd>(s: S, sequence: &Sequence<'_>, keys: usize, scores: &mut [f32]) {
+    if let Some(softcap) = sequence.softcap {
+        let extent = Extent { rows: (QUAD * keys).div_ceil(S::LANES), columns: S::LANES, depth: 0 };
+        cap(s, softcap, extent, &mut Tile { data: scores, pitch: S::LANES }, None);
     }
 }
 

@@ -3,6 +3,7 @@
 use core::ops::Range;
 
 use super::Tiling;
+use crate::simd::{QUAD, Simd};
 use crate::{Band, Dropout, IntegerDots, Kv, Rope, Tensor, TensorMut};
 
 /// With no more rows than this, lanes run along the head and not across the queries.
@@ -127,6 +128,17 @@ impl<'a> Sequence<'a> {
     pub(super) fn has_plain_scores(&self) -> bool {
         let terms = [&self.bias, &self.mask, &self.alibi_slopes];
         terms.iter().all(|term| term.is_none()) && self.dropout.is_none()
+    }
+
+    /// Whether keys that all rows see can be taken in a [`Sweep`](crate::sweep::Sweep).
+    pub(super) fn can_sweep<S: Simd>(&self) -> bool {
+        let has_one_scale = self.factors[..2].iter().all(Option::is_none);
+        self.has_few_rows()
+            && self.rows() <= QUAD
+            && self.has_plain_scores()
+            && has_one_scale
+            && self.k.can_sweep::<S>()
+            && self.v.can_sweep::<S>()
     }
 
     /// What the dot products of a KV head are multiplied by.

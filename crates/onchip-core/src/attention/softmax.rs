@@ -1,11 +1,15 @@
 //! The online softmax of a block's rows.
 
+use core::ops::Range;
+
 use super::rows::Span;
+use super::sequence::FEW_ROWS;
 use super::{Outputs, Sequence, Tiling};
 use crate::Tensor;
 use crate::cache::codec;
 use crate::math::{exp, exp_each};
 use crate::simd::{MAX_LANES, QUAD, Simd};
+use crate::sweep::EachHead;
 use crate::tile::{Arena, Column, Tile};
 
 /// The softmax so far, for each row of a block.
@@ -96,6 +100,42 @@ impl<'a> State<'a> {
                 first_quad(s, decay)
             },
         )
+    }
+
+    /// Room for the weighted values of some keys alone, in the rows that each strip of few leaves unused.
+    pub fn spare_rows(&mut self, strip: Span, height: usize) -> EachHead<'_> {
+        let Tile { data, pitch } = self.values.below(strip.offset + FEW_ROWS);
+        EachHead { data, apart: height * pitch, pitch }
+    }
+
+    /// Keeps the decays of the strip at `row` beside its spare rows.
+    pub fn keep_decays(&mut self, row: usize, decays: [f32; QUAD]) {
+        self.totals[row + FEW_ROWS..][..QUAD].copy_from_slice(&decays);
+    }
+
+    /// Multiplies each of a strip's rows by its kept decay, and adds its [spare row](Self::spare_rows).
+    pub fn add_spare_rows<S: Simd>(&mut self, s: S, strip: Range<usize>, columns: usize) {
+        let Tile { data, pitch } = self.values.below(strip.start);
+        let (rows, spare) = data.split_at_mut(FEW_ROWS * pitch);
+        let decays = &self.totals[strip.start + FEW_ROWS..][..strip.len()];
+        s.enter(
+            #[inline(always)]
+            || {
+                for (row, &decay) in decays.iter().enumerate() {
+                    let sums = &mut rows[row * pitch..][..columns];
+                    let added = &spare[row * pitch..][..columns];
+                    for (sum, added) in
+                        sums.chunks_exact_mut(S::LANES).zip(added.chunks_exact(S::LANES))
+                    {
+                        s.store(
+                            sum,
+                            0,
+                            s.mul_add(s.load(sum, 0), s.splat(decay), s.load(added, 0)),
+                        );
+                    }
+                }
+            },
+        );
     }
 
     /// Takes a row of a share, which is a softmax over other keys, into one of its own.

@@ -10,7 +10,7 @@ use super::{BiasPatch, Gradients, InOrder, Outputs, Sequence, Tiling, Upstream};
 use super::{backward, bias_gradient, forward, sequence::pieces};
 use crate::simd::tests::on_every_simd;
 use crate::simd::{Portable, Simd};
-use crate::{Align, Band, Dropout, Tensor, TensorMut};
+use crate::{Align, Band, Block, Dropout, Format, Kv, Pages, Tensor, TensorMut};
 
 const KV_HEADS: usize = 2;
 
@@ -130,6 +130,47 @@ fn every_width_and_tiling_agrees() {
                     }
                 }
             }
+        }
+    }
+    on_every_simd!(test);
+}
+
+/// Decodes three KV heads in one block, over pages of eight slots in falling order.
+fn decoded<S: Simd>(s: S, [group, head_dim]: [usize; 2], is_swept: bool) -> Vec<f32> {
+    const HEADS: usize = 3;
+    let table: Vec<i32> = (0..20).rev().collect();
+    let (shape, page) = ([1, HEADS * group, head_dim], [8, HEADS, head_dim]);
+    let (q, v) = (noise(1, shape), noise(2, [8 * table.len(), HEADS, head_dim]));
+    let k: Vec<_> = v.iter().rev().copied().map(f16::from_f32).collect();
+    let elements: usize = page.iter().product();
+    let strides = [elements as isize, 0];
+    let pages = Pages { table: table.as_ptr(), table_stride: 1, count: table.len(), strides };
+    let firsts = [(k.as_ptr().cast(), Format::F16), (v.as_ptr().cast(), Format::F32)];
+    let steps = [HEADS * head_dim, head_dim, 1].map(|step| step as isize);
+    // SAFETY: the table has room for these tokens, and `k` and `v` have all its pages.
+    let [k, v] = firsts.map(|(first, format)| unsafe {
+        Kv::from(Tensor::from_raw_parts(first, format, page, steps)).paged(pages, 152)
+    });
+
+    let mut sequence = Sequence::new(Tensor::new(&q, shape).unwrap(), k, v, 0.3);
+    (sequence.softcap, sequence.batch_invariant) = (Some(3.0), !is_swept);
+    sequence.band.left = Some(140);
+    let tiling = Tiling::new(head_dim, head_dim).rows(16 * HEADS).keys(64);
+    let (mut out, scratch) =
+        (vec![f32::NAN; q.len()], &mut vec![f32::NAN; tiling.forward_scratch()]);
+    let outputs = Outputs { out: TensorMut::new(&mut out, shape).unwrap(), lse: None };
+    let block = Block { kv_heads: 0..HEADS, rows: 0..group, keys: 0..152 };
+    forward::run(s, (&sequence, &tiling, &block), forward::Ending::Outputs(&outputs), scratch);
+    out
+}
+
+#[test]
+fn a_sweep_agrees_with_the_products_for_many_rows() {
+    fn test<S: Simd>(s: S) {
+        for sizes in [[1, 16], [2, 144], [3, 80], [4, 128]] {
+            let expected = decoded(Portable::<4, 2>, sizes, false);
+            let near = |(a, b): (&f32, &f32)| (a - b).abs() <= 2e-6;
+            assert!(decoded(s, sizes, true).iter().zip(&expected).all(near), "{sizes:?}");
         }
     }
     on_every_simd!(test);

@@ -94,6 +94,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        // SAFETY: as above.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
     unsafe fn read_f32(self, from: *const f32) -> __m256 {
         // SAFETY: the caller vouches for the memory, `self` for the instructions.
         unsafe { _mm256_loadu_ps(from) }

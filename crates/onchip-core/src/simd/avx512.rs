@@ -101,6 +101,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        self.0.prefetch_near(address);
+    }
+
+    #[inline(always)]
     unsafe fn read_f32(self, from: *const f32) -> __m512 {
         // SAFETY: the caller vouches for the memory, `self` for the instructions.
         unsafe { _mm512_loadu_ps(from) }

@@ -67,6 +67,8 @@ pub(crate) trait Simd: Copy {
 
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
+    /// As [`prefetch`](Self::prefetch), but all the way into L1.
+    fn prefetch_near(self, address: *const u8);
 
     /// # Safety
     /// `LANES` elements at `from` must be readable.

@@ -84,6 +84,14 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, and changes nothing.
+        unsafe {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
     unsafe fn read_f32(self, from: *const f32) -> float32x4_t {
         // SAFETY: the caller vouches for the memory, `self` for the instructions.
         unsafe { vld1q_f32(from) }

@@ -102,6 +102,9 @@ impl<const LANES: usize, const PANEL: usize> Simd for Portable<LANES, PANEL> {
     fn prefetch(self, _address: *const u8) {}
 
     #[inline(always)]
+    fn prefetch_near(self, _address: *const u8) {}
+
+    #[inline(always)]
     unsafe fn read_f32(self, from: *const f32) -> Self::Vector {
         // SAFETY: the caller vouches for the memory.
         unsafe { *from.cast() }

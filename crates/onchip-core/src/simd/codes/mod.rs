@@ -23,8 +23,6 @@ pub(crate) trait Bits: Simd {
     /// # Safety
     /// `LANES` little-endian words at `from`, in any alignment, must be readable.
     unsafe fn read_words(self, from: *const u8) -> Self::Words;
-    /// As [`Simd::prefetch`], but all the way into L1.
-    fn prefetch_near(self, address: *const u8);
     fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words;
     fn and(self, words: Self::Words, mask: u32) -> Self::Words;
     /// The floats whose bits are `words | bits`.

@@ -30,14 +30,6 @@ impl Bits for Neon {
     }
 
     #[inline(always)]
-    fn prefetch_near(self, address: *const u8) {
-        // SAFETY: a prefetch never faults, and changes nothing.
-        unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
-    }
-
-    #[inline(always)]
     fn shift_right(self, words: int8x16_t, bits: u32) -> int8x16_t {
         // SAFETY: `self` proves that the CPU has NEON.
         unsafe {

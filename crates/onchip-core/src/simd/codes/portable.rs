@@ -15,9 +15,6 @@ impl<const LANES: usize, const PANEL: usize> Bits for Portable<LANES, PANEL> {
     }
 
     #[inline(always)]
-    fn prefetch_near(self, _address: *const u8) {}
-
-    #[inline(always)]
     fn shift_right(self, words: [u32; LANES], bits: u32) -> [u32; LANES] {
         words.map(|word| word >> bits)
     }

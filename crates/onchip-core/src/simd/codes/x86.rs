@@ -83,7 +83,6 @@ impl Bits for Avx2 {
     }
 
     intrinsics! {
-        prefetch_near(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
         shift_right(words: __m256i, bits: u32) -> __m256i =
             _mm256_srlv_epi32(words, _mm256_set1_epi32(bits as i32));
         and(words: __m256i, mask: u32) -> __m256i = _mm256_and_si256(words, _mm256_set1_epi32(mask as i32));
@@ -113,7 +112,6 @@ impl Bits for Avx512 {
     }
 
     intrinsics! {
-        prefetch_near(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
         shift_right(words: __m512i, bits: u32) -> __m512i =
             _mm512_srlv_epi32(words, _mm512_set1_epi32(bits as i32));
         and(words: __m512i, mask: u32) -> __m512i = _mm512_and_si512(words, _mm512_set1_epi32(mask as i32));
