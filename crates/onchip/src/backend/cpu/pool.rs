@@ -12,17 +12,16 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
-use std::{hint, process, ptr};
+use std::{hint, ptr};
 
 use super::manner::Manner;
 
 /// Calls `work(0)` here, and `work(seat)` on whichever workers arrive before that returns, each with
 /// its own seat below `threads`. Returns when all of those calls have.
 pub(super) fn run(manner: Manner, threads: usize, work: &(dyn Fn(usize) + Sync)) {
-    if threads <= 1 {
+    let Some(pool) = (threads > 1).then(Pool::get).flatten() else {
         return manner.confine(|| work(0));
-    }
-    let pool = Pool::get();
+    };
     let job =
         Job { work, manner, caller: thread::current(), helpers: 0.into(), panic: Mutex::new(None) };
     let posted = pool.post(&job, threads - 1);
@@ -76,25 +75,46 @@ struct State {
 
 #[derive(Default)]
 struct Pool {
-    process: u32,
     state: Mutex<State>,
     wake: Condvar,
     /// The number of offers, for workers to watch without the lock.
     offers: AtomicUsize,
 }
 
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+
+/// Tells whether it could arrange that. Asking for the process's id instead would cost each job a system call.
+#[cfg(unix)]
+fn forget_pool_in_forked_children() -> bool {
+    type Handler = Option<extern "C" fn()>;
+    unsafe extern "C" {
+        fn pthread_atfork(before: Handler, in_parent: Handler, in_child: Handler) -> i32;
+    }
+    extern "C" fn forget() {
+        POOL.store(ptr::null_mut(), Relaxed);
+    }
+    // SAFETY: the handler only stores to an atomic, which a forked child may do.
+    unsafe { pthread_atfork(None, None, Some(forget)) == 0 }
+}
+
+#[cfg(not(unix))]
+fn forget_pool_in_forked_children() -> bool {
+    true
+}
+
 impl Pool {
     /// Takes no lock, which a thread of the parent could have held at the moment of a fork.
-    fn get() -> &'static Self {
-        static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
-        let process = process::id();
+    fn get() -> Option<&'static Self> {
         loop {
             let current = POOL.load(Acquire);
             // SAFETY: a pool that has been published is never freed.
-            if let Some(pool) = unsafe { current.as_ref() }.filter(|pool| pool.process == process) {
-                return pool;
+            if let Some(pool) = unsafe { current.as_ref() } {
+                return Some(pool);
             }
-            let fresh = Box::into_raw(Box::new(Self { process, ..Self::default() }));
+            if !forget_pool_in_forked_children() {
+                return None;
+            }
+            let fresh = Box::into_raw(Box::default());
             if POOL.compare_exchange(current, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: no other thread has seen it.
                 drop(unsafe { Box::from_raw(fresh) });
