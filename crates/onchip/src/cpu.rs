@@ -10,5 +10,5 @@
 //! # Ok::<(), onchip::Error>(())
 //! ```
 
-pub use crate::backend::cpu::{EnergyMeter, Explanation, detect, explain};
+pub use crate::backend::cpu::{Explanation, detect, explain};
 pub use crate::spec::{Board, Cores, Instructions, PowerSource};

@@ -83,7 +83,7 @@ impl Explanation {
     pub fn report(&self) -> Report {
         let shared_bytes =
             self.kernels.iter().map(|kernel| kernel.plan().shared_bytes() as usize).max();
-        let info = KernelInfo { name: self.name.clone(), family: self.family, shared_bytes };
+        let info = KernelInfo::new(self.name.clone(), self.family, shared_bytes);
         Report { kernel: Arc::new(info), scratch_bytes: 0 }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use onchip_plan::Target;
 
-use crate::backend::{Backend, cpu, cuda, wgpu};
+use crate::backend::{Backend, Measured, cpu, cuda, wgpu};
 use crate::error::{Error, Result, ensure, error};
 use crate::spec::serving::Transfer;
 use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, PowerMode, Report};
@@ -129,7 +129,7 @@ impl Device {
             "a power mode sets a CPU's threads, and {} uses none; leave it out, or use the cpu device",
             backend.location()
         );
-        Ok(Self { backend })
+        Ok(Self { backend: if options.measure { Arc::new(Measured(backend)) } else { backend } })
     }
 
     /// The same CUDA device, with its work queued on a stream of the caller's (a `CUstream`).

@@ -23,6 +23,7 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+mod energy;
 mod error;
 mod kv_cache;
 mod ops;
@@ -39,8 +40,13 @@ pub mod kernel_cache {
 
 pub use buffer::Buffer;
 pub use device::{Device, DeviceId};
+pub use energy::EnergyMeter;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+#[cfg(feature = "kv-files")]
+pub use kv_cache::{
+    Codec, SaveOptions, SaveReport, SavedKv, SpillOptions, SpilledAttention, SpillingKvCache,
+};
 pub use kv_cache::{KvCache, KvCacheOptions, SequenceId};
 pub use onchip_core::Align;
 pub use ops::append::KvAppend;
@@ -54,8 +60,8 @@ pub use ops::merge::{Merge, MergeResult};
 pub use recording::Recording;
 pub use spec::{
     AttentionSpec, Ceilings, Compute, DeviceInfo, DeviceOptions, KvFile, MemoryPlan,
-    MemoryStrategy, PowerMode, Progress, QuantizedMatrix, Report, Rope, RopeScaling, RopeValue,
-    Tiles, WeightFormat, Yarn,
+    MemoryStrategy, Occupancy, PowerMode, Progress, QuantizedMatrix, Report, Rope, RopeScaling,
+    RopeValue, Tiles, WeightFormat, Yarn,
 };
 pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};
 pub use weights::QuantizedWeights;

@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use onchip::{
-    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, KvFile, OutputsMut,
-    PowerMode, Progress,
+    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut, KvFile,
+    OutputsMut, PowerMode, Progress,
 };
 
 fn wave(shape: &[usize]) -> Buffer {
@@ -43,9 +43,56 @@ fn a_file_that_is_too_short_is_an_error() {
     let call = Attention::over_file(q.view(), &stored);
     let result = call.run(&device).unwrap();
     let backward = call.backward(result.out.view(), result.lse.view(), q.view());
-    assert_eq!(backward.run(&device).unwrap_err().kind(), ErrorKind::Unsupported);
+    let mut d_q = wave(q.shape());
+    for gradients in [&stored, &open(0).unwrap()] {
+        let error = backward.run_into(&device, GradientsMut::with_file(d_q.view_mut(), gradients));
+        assert!(error.unwrap_err().to_string().contains("bytes of its own"));
+    }
     file.set_len(1000).unwrap();
+    assert_eq!(backward.run(&device).unwrap_err().kind(), ErrorKind::Io);
     assert_eq!(call.run(&device).unwrap_err().kind(), ErrorKind::Io);
+}
+
+#[test]
+fn a_streamed_backward_pass_has_the_same_bits_on_any_threads() {
+    let (q, k) = (wave(&[2, 300, 4, 32]), wave(&[2, 900, 1, 32]));
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&k.to_bytes().unwrap()).unwrap();
+    let file = KvFile::new(file, DType::F32, (0, k.shape()), (0, k.shape())).unwrap();
+    let gradients = |call: Attention<'_>, threads| {
+        let device = Device::open(DeviceId::Cpu, &DeviceOptions::new().threads(threads)).unwrap();
+        let (progress, call) = (Progress::new(), call.causal(true));
+        let result = call.run(&device).unwrap();
+        let call =
+            call.progress(&progress).backward(result.out.view(), result.lse.view(), q.view());
+        let found = call.run(&device).unwrap();
+        assert_eq!(progress.fraction(), 1.0);
+        [found.d_q, found.d_k, found.d_v].map(|x| x.to_f32().unwrap()).concat()
+    };
+    let streamed = gradients(Attention::over_file(q.view(), &file), 1);
+    assert!(streamed == gradients(Attention::over_file(q.view(), &file), 5));
+    let held = gradients(Attention::new(q.view(), k.view(), k.view()), 1);
+    assert!(streamed.iter().zip(held).all(|(a, b)| (a - b).abs() < 1e-4));
+}
+
+#[test]
+fn a_report_tells_what_a_call_takes_and_if_asked_its_time() {
+    let measuring =
+        Device::open(DeviceId::Cpu, &DeviceOptions::new().threads(4).measure(true)).unwrap();
+    let (small, large) = (wave(&[1, 2, 1, 8]), wave(&[1, 300, 4, 32]));
+    let run = |x: &Buffer, device| {
+        Attention::new(x.view(), x.view(), x.view()).run(device).unwrap().report
+    };
+    let start = std::time::Instant::now();
+    let (few, many) = (run(&small, &measuring), run(&large, &measuring));
+    assert!(many.time().is_some_and(|time| !time.is_zero() && time < start.elapsed()));
+    let occupancy = [&few, &many].map(|x| x.occupancy().map(|x| (x.threads, x.fraction)));
+    assert_eq!(occupancy, [Some((1, Some(0.25))), Some((4, Some(1.0)))]);
+    assert!(
+        many.on_chip_bytes() > few.on_chip_bytes()
+            && 4 * many.on_chip_bytes() < many.scratch_bytes()
+    );
+    assert_eq!(run(&small, &Device::cpu().unwrap()).time(), None);
 }
 
 fn one_thread() -> Device {

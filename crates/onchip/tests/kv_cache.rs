@@ -1,6 +1,8 @@
 //! What `KvCache` promises about its memory, its steps and its errors.
 
 mod common;
+#[cfg(feature = "kv-files")]
+mod kv_files;
 
 use common::{assert_close, cpu, devices, fails, numbers, upload, zeros};
 use onchip::DType::{F32, I32};

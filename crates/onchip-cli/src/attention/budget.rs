@@ -5,7 +5,7 @@ use onchip_check::Options;
 
 use super::inputs::{Inputs, Reading};
 use super::tensor_file::TensorFile;
-use super::{Args, backward};
+use super::{Args, backward, gradient_file};
 use crate::common::passes::{Forward, Pass};
 use crate::common::{Error, Result, kv, size};
 
@@ -49,7 +49,8 @@ pub fn spend(
         let mut forward =
             Forward::new(device, inputs.attention(&settings, None)?, inputs.out_dtype(&settings))?;
         let (mut results, mut working) = bytes_of(&mut forward)?;
-        if let Some(backward) = &mut backward(device, &inputs, &forward)? {
+        let spilled = gradient_file(args, file, &inputs, streams)?;
+        if let Some(backward) = &mut backward(device, &inputs, &forward, spilled.as_ref())? {
             let (gradients, least) = bytes_of(backward)?;
             (results, working) = (results + gradients, working.max(least));
         }
@@ -66,7 +67,7 @@ pub fn spend(
         let least = ways.iter().map(|way| way.least).min().unwrap_or(0);
         let held = match ways.iter().any(|way| way.streams) {
             true => "",
-            false => ", since k and v stay in memory with d_out, page_table or --batch-invariant",
+            false => ", since k and v stay in memory with page_table, --batch-invariant or the gradient of a bias that is the same for all keys",
         };
         let message = format!(
             "too small; the least that would do is {least} ({}){held}",

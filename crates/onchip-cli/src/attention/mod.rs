@@ -3,6 +3,7 @@
 mod budget;
 mod cache;
 mod inputs;
+mod results;
 mod stored;
 mod summary;
 mod tensor_file;
@@ -10,8 +11,7 @@ mod tensor_file;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use onchip::cpu::EnergyMeter;
-use onchip::{Buffer, Compute, Device, DeviceId};
+use onchip::{Compute, Device, DeviceId, EnergyMeter};
 use onchip_check::{Comparison, Expected, Tensor};
 
 use crate::common::device::DeviceArgs;
@@ -21,6 +21,7 @@ use crate::common::scores::{self, ScoreArgs};
 use crate::common::{Error, Printer, Result, Verdict, file, size, warn};
 use cache::CacheArgs;
 use inputs::{Inputs, Reading, Settings};
+use results::{GradientFile, Output};
 use summary::{CacheSummary, Summary, Timed};
 use tensor_file::TensorFile;
 
@@ -82,11 +83,15 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         Forward::new(&device, call, inputs.out_dtype(&settings)).map_err(|e| in_file(e.into()))?;
     let mut passes = vec![timed("forward", &device, &mut forward, &settings)?];
     forward.release_scratch()?;
-    let mut backward = backward(&device, &inputs, &forward).map_err(|e| in_file(e.into()))?;
-    let mut results = forward.results();
+    let spilled = gradient_file(args, &file, &inputs, streams)?;
+    let mut backward =
+        backward(&device, &inputs, &forward, spilled.as_ref()).map_err(|e| in_file(e.into()))?;
+    let mut results: Vec<_> = forward.results().into_iter().map(Output::of).collect();
     if let Some(backward) = &mut backward {
         passes.push(timed("backward", &device, backward, &settings)?);
-        results.extend(backward.results());
+        let mut gradients = backward.results().into_iter().map(Output::of);
+        results.extend(gradients.next());
+        results.extend(spilled.iter().flat_map(GradientFile::outputs).chain(gradients));
     }
 
     if args.check && spending.is_some() {
@@ -133,16 +138,34 @@ fn check_output(args: &Args) -> Result<()> {
     file::check_writable(output)
 }
 
+fn gradient_file(
+    args: &Args,
+    file: &TensorFile,
+    inputs: &Inputs,
+    streams: bool,
+) -> Result<Option<GradientFile>> {
+    let create = || GradientFile::new(file, inputs.q.dtype(), args.output.as_deref());
+    (streams && inputs.d_out.is_some()).then(create).transpose()
+}
+
 fn backward<'a>(
     device: &'a Device,
     inputs: &'a Inputs,
     forward: &'a Forward<'_>,
+    spilled: Option<&'a GradientFile>,
 ) -> onchip::Result<Option<Backward<'a>>> {
     let Inputs { q, k, v, bias, sinks, d_out: Some(d_out), d_lse, .. } = inputs else {
         return Ok(None);
     };
     let call = d_lse.iter().fold(forward.backward(d_out.view()), |call, x| call.d_lse(x.view()));
-    Backward::new(device, call, [q, k, v], [bias.as_ref(), sinks.as_ref()]).map(Some)
+    Backward::new(
+        device,
+        call,
+        [q, k, v],
+        [bias.as_ref(), sinks.as_ref()],
+        spilled.map(|file| &file.tensors),
+    )
+    .map(Some)
 }
 
 /// A short pass runs twice, since the first run would mostly time the waking of the device.
@@ -153,11 +176,15 @@ fn timed(
     settings: &Settings,
 ) -> Result<Timed> {
     let mut run = || {
-        let meter = (device.id() == DeviceId::Cpu).then(EnergyMeter::start).flatten();
+        let meter = EnergyMeter::start(device);
         let time = device.time(|| pass.run())?;
-        // The counters move about once a millisecond, and go round in a minute at the soonest.
-        let is_countable = (Duration::from_millis(20)..Duration::from_secs(60)).contains(&time);
-        Ok::<_, Error>((time, meter.filter(|_| is_countable).and_then(|mut meter| meter.read())))
+        // A CPU's counters move about once a millisecond, and go round in a minute at the soonest.
+        let countable = match device.id() {
+            DeviceId::Cpu => Duration::from_millis(20)..Duration::from_secs(60),
+            _ => Duration::from_secs(1)..Duration::MAX,
+        };
+        let meter = meter.filter(|_| countable.contains(&time));
+        Ok::<_, Error>((time, meter.and_then(|mut meter| meter.joules())))
     };
     let (mut time, mut joules) = run()?;
     if time < Duration::from_millis(100) {
@@ -172,23 +199,23 @@ fn compare(
     inputs: &Inputs,
     settings: &Settings,
     stored: Option<&[KvBuffer; 2]>,
-    results: &[(&str, &Buffer)],
+    results: &[Output<'_>],
 ) -> Result<(Vec<Comparison>, Option<f64>)> {
     let mut problem = inputs.problem(settings)?;
     let compute = std::mem::take(&mut problem.options.compute);
     let (mut expected, mut relative_error) = (Expected::of(&problem), None);
     if stored.is_some() || compute != Compute::Float {
         let out = expected.tensor("out").expect("the reference has every result");
-        relative_error = Some(out.relative_error(&results[0].1.to_f32()?));
+        relative_error = Some(out.relative_error(&results[0].to_f32()?));
         stored.map(|stored| kv::describe(&mut problem, stored, Tensor::read)).transpose()?;
         problem.options.compute = compute;
         expected = Expected::of(&problem);
     }
-    let compare = |&(name, buffer): &(&str, &Buffer)| {
+    let compare = |result: &Output<'_>| {
         Ok(expected
-            .tensor(name)
+            .tensor(result.name)
             .expect("the reference has every result")
-            .compare(&buffer.to_f32()?))
+            .compare(&result.to_f32()?))
     };
     Ok((results.iter().map(compare).collect::<Result<_>>()?, relative_error))
 }

@@ -1,14 +1,14 @@
 //! Tensors in safetensors files.
 
-use std::io;
 use std::path::Path;
 
 use onchip::{Buffer, DType, Device, KvFile, View};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::results::Output;
 use super::tensor_file::{CHUNK, TensorFile};
-use crate::common::{Error, Result, file, kv, warn};
+use crate::common::{Error, Result, file, warn};
 
 const FLOATS: [(Dtype, DType); 3] =
     [(Dtype::F32, DType::F32), (Dtype::F16, DType::F16), (Dtype::BF16, DType::BF16)];
@@ -164,18 +164,18 @@ impl Stored<'_> {
     }
 }
 
-/// Writes float buffers, whole or not at all.
-pub fn save(path: &Path, tensors: &[(&str, &Buffer)]) -> Result<()> {
+/// Writes floats, whole or not at all.
+pub fn save(path: &Path, tensors: &[Output<'_>]) -> Result<()> {
     // With the widest types first, every tensor is aligned.
-    let (mut tensors, mut end) = (tensors.to_vec(), 0);
-    tensors.sort_by_key(|(_, buffer)| std::cmp::Reverse(buffer.dtype().bits()));
-    let infos = tensors.iter().map(|&(name, buffer)| {
-        let found = FLOATS.iter().find(|(_, dtype)| *dtype == buffer.dtype());
+    let (mut tensors, mut end) = (Vec::from_iter(tensors), 0);
+    tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bits()));
+    let infos = tensors.iter().map(|tensor| {
+        let found = FLOATS.iter().find(|(_, dtype)| *dtype == tensor.dtype);
         let (&(dtype, _), start) = (found.expect("results are floats"), end);
-        end += kv::bytes(buffer);
+        end += tensor.bytes();
         (
-            name.into(),
-            TensorInfo { dtype, shape: buffer.shape().to_vec(), data_offsets: (start, end) },
+            tensor.name.into(),
+            TensorInfo { dtype, shape: tensor.shape.to_vec(), data_offsets: (start, end) },
         )
     });
     let header = Metadata::new(None, infos.collect())
@@ -186,10 +186,10 @@ pub fn save(path: &Path, tensors: &[(&str, &Buffer)]) -> Result<()> {
         writer.write_all(&(header.len() as u64).to_le_bytes())?;
         writer.write_all(&header)?;
         let mut chunk = vec![0; CHUNK];
-        for (_, buffer) in &tensors {
-            for done in (0..kv::bytes(buffer)).step_by(CHUNK) {
-                let chunk = &mut chunk[..CHUNK.min(kv::bytes(buffer) - done)];
-                buffer.read_bytes(done, chunk).map_err(io::Error::other)?;
+        for tensor in &tensors {
+            for done in (0..tensor.bytes()).step_by(CHUNK) {
+                let chunk = &mut chunk[..CHUNK.min(tensor.bytes() - done)];
+                tensor.read(done, chunk)?;
                 writer.write_all(chunk)?;
             }
         }

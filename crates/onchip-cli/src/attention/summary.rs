@@ -4,18 +4,19 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use onchip::{Buffer, Device, KvFormat, MemoryPlan, Report};
+use onchip::{Device, KvFormat, MemoryPlan, Report};
 use onchip_check::Comparison;
 use serde_json::{Value, json};
 
 use super::budget::Spending;
+use super::results::Output;
 use crate::common::{board, size};
 
 pub struct Timed {
     pub name: &'static str,
     pub report: Report,
     pub time: Duration,
-    /// Of the whole processor, if it has a counter.
+    /// Of the whole processor or card, if it has a counter.
     pub joules: Option<f64>,
     /// If there was a budget.
     pub memory: Option<MemoryPlan>,
@@ -33,7 +34,7 @@ pub struct CacheSummary {
 pub struct Summary<'a> {
     pub device: &'a Device,
     pub passes: Vec<Timed>,
-    pub results: Vec<(&'static str, &'a Buffer)>,
+    pub results: Vec<Output<'a>>,
     /// One for each result, if they were checked.
     pub comparisons: Option<Vec<Comparison>>,
     pub cache: Option<CacheSummary>,
@@ -53,6 +54,11 @@ impl Summary<'_> {
         for Timed { name, report, time, joules, memory } in &self.passes {
             json[name] = json!({ "kernel": report.kernel(), "family": report.family(), "seconds": time.as_secs_f64() });
             json[name]["scratch_bytes"] = report.scratch_bytes().into();
+            json[name]["on_chip_bytes"] = report.on_chip_bytes().into();
+            let occupancy = report.occupancy().map(
+                |x| json!({ "threads": x.threads, "blocks": x.blocks, "fraction": x.fraction }),
+            );
+            json[name]["occupancy"] = occupancy.into();
             if let Some(joules) = *joules {
                 json[name]["joules"] = joules.into();
             }
@@ -63,9 +69,8 @@ impl Summary<'_> {
         if let Some(Spending { budget, tensors, .. }) = self.spending {
             json["budget"] = json!({ "bytes": budget, "tensor_bytes": tensors });
         }
-        for (name, buffer) in &self.results {
-            json["tensors"][name] =
-                json!({ "dtype": buffer.dtype().name(), "shape": buffer.shape() });
+        for Output { name, dtype, shape, .. } in &self.results {
+            json["tensors"][name] = json!({ "dtype": dtype.name(), "shape": shape });
         }
         for comparison in self.comparisons.iter().flatten() {
             let tensor = &mut json["tensors"][comparison.tensor];
@@ -96,14 +101,18 @@ impl fmt::Display for Summary<'_> {
         }
         for Timed { name, report, time, joules, memory } in &self.passes {
             writeln!(f, "kernel   {}", report.kernel())?;
+            let [on_chip, scratch] =
+                [report.on_chip_bytes(), report.scratch_bytes()].map(size::format);
+            let occupancy = report.occupancy().map(|x| format!("; {x}")).unwrap_or_default();
+            writeln!(f, "uses     {on_chip} on chip and {scratch} of scratch{occupancy}")?;
             memory.iter().try_for_each(|plan| writeln!(f, "memory   {plan}"))?;
             writeln!(f, "time     {time:.1?} {name}")?;
             joules.iter().try_for_each(|joules| {
-                writeln!(f, "energy   {joules:.2} J in the whole processor")
+                writeln!(f, "energy   {joules:.2} J, for all programs together")
             })?;
         }
-        for (index, (name, buffer)) in self.results.iter().enumerate() {
-            write!(f, "{name:<9}{} {:?}", buffer.dtype(), buffer.shape())?;
+        for (index, Output { name, dtype, shape, .. }) in self.results.iter().enumerate() {
+            write!(f, "{name:<9}{dtype} {shape:?}")?;
             if let Some(comparisons) = &self.comparisons {
                 let Comparison { largest_error, plain_error, .. } = comparisons[index];
                 write!(

@@ -141,7 +141,8 @@ fn measure(device: &Device, shape: Shape, data: &Data, backward: bool) -> Result
     forward.run()?;
     sample.check(&forward.results())?;
     let (time, report) = if backward {
-        let pass = |d_out| Backward::new(device, forward.backward(d_out), [&q, &k, &v], [None; 2]);
+        let pass =
+            |d_out| Backward::new(device, forward.backward(d_out), [&q, &k, &v], [None; 2], None);
         let (sampled, whole) =
             (sample.d_out(device, &data.d_out)?, data.d_out.upload(device, &shape.q())?);
         let mut checked = pass(sampled.view())?;

@@ -1,8 +1,8 @@
 //! Attention with its kernels compiled and its memory allocated, so that a run can be timed.
 
 use onchip::{
-    Attention, AttentionBackward, Buffer, DType, Device, GradientsMut, MemoryPlan, OutputsMut,
-    Report, Result, View,
+    Attention, AttentionBackward, Buffer, DType, Device, GradientsMut, KvFile, MemoryPlan,
+    OutputsMut, Report, Result, View,
 };
 
 /// A pass that can be run again and again into the same buffers.
@@ -16,7 +16,7 @@ pub trait Pass {
     /// How a CPU fits it into memory.
     fn memory_plan(&mut self) -> Result<MemoryPlan>;
 
-    /// Each result with its name.
+    /// Each result that is in memory, with its name.
     fn results(&self) -> Vec<(&'static str, &Buffer)>;
 }
 
@@ -73,34 +73,56 @@ impl Pass for Forward<'_> {
 pub struct Backward<'a> {
     device: &'a Device,
     call: AttentionBackward<'a>,
-    gradients: Gradients,
+    gradients: Gradients<'a>,
     scratch: Buffer,
     report: Report,
 }
 
-/// Those of q, k and v, then of any bias and sinks.
-struct Gradients([Buffer; 3], [Option<Buffer>; 2]);
+struct Gradients<'a> {
+    d_q: Buffer,
+    d_kv: Place<'a>,
+    /// Those of any bias and sinks.
+    optional: [Option<Buffer>; 2],
+}
 
-impl Gradients {
+/// Of the gradients of k and v.
+enum Place<'a> {
+    Memory(Box<[Buffer; 2]>),
+    File(&'a KvFile),
+}
+
+impl Gradients<'_> {
     fn views(&mut self) -> GradientsMut<'_> {
-        let Self([d_q, d_k, d_v], [d_bias, d_sinks]) = self;
-        let views = GradientsMut::new(d_q.view_mut(), d_k.view_mut(), d_v.view_mut());
+        let Self { d_q, d_kv, optional: [d_bias, d_sinks] } = self;
+        let views = match d_kv {
+            Place::Memory(buffers) => {
+                let [d_k, d_v] = buffers.each_mut().map(Buffer::view_mut);
+                GradientsMut::new(d_q.view_mut(), d_k, d_v)
+            }
+            Place::File(file) => GradientsMut::with_file(d_q.view_mut(), file),
+        };
         let views = d_bias.iter_mut().fold(views, |views, x| views.d_bias(x.view_mut()));
         d_sinks.iter_mut().fold(views, |views, x| views.d_sinks(x.view_mut()))
     }
 }
 
 impl<'a> Backward<'a> {
-    /// Makes a gradient for each of q, k and v, and for the bias and the sinks where there are any.
+    /// Makes a gradient for each of q, k and v, and for the bias and the sinks where there are any. With a
+    /// `file`, those of k and v go there.
     pub fn new(
         device: &'a Device,
         call: AttentionBackward<'a>,
         [q, k, v]: [&Buffer; 3],
         [bias, sinks]: [Option<&Buffer>; 2],
+        file: Option<&'a KvFile>,
     ) -> Result<Self> {
         let like = |tensor: &Buffer| Buffer::zeros(device, tensor.dtype(), tensor.shape());
         let optional = [bias.map(like).transpose()?, sinks.map(like).transpose()?];
-        let mut gradients = Gradients([like(q)?, like(k)?, like(v)?], optional);
+        let d_kv = match file {
+            Some(file) => Place::File(file),
+            None => Place::Memory(Box::new([like(k)?, like(v)?])),
+        };
+        let mut gradients = Gradients { d_q: like(q)?, d_kv, optional };
         let report = call.prepare(device, &gradients.views())?;
         Ok(Self { device, call, gradients, scratch: scratch(device, &report)?, report })
     }
@@ -121,8 +143,12 @@ impl Pass for Backward<'_> {
     }
 
     fn results(&self) -> Vec<(&'static str, &Buffer)> {
-        let Gradients(always, optional) = &self.gradients;
-        let buffers = always.iter().map(Some).chain(optional.iter().map(Option::as_ref));
+        let Gradients { d_q, d_kv, optional: [d_bias, d_sinks] } = &self.gradients;
+        let [d_k, d_v] = match d_kv {
+            Place::Memory(buffers) => buffers.each_ref().map(Some),
+            Place::File(_) => [None; 2],
+        };
+        let buffers = [Some(d_q), d_k, d_v, d_bias.as_ref(), d_sinks.as_ref()];
         let names = ["d_q", "d_k", "d_v", "d_bias", "d_sinks"].into_iter();
         names.zip(buffers).filter_map(|(name, buffer)| Some((name, buffer?))).collect()
     }

@@ -125,14 +125,59 @@ fn packed_sequences_are_streamed() {
 }
 
 #[test]
-fn the_backward_pass_keeps_the_budget_with_smaller_tiles() {
-    let folder =
-        Folder::with(&["q", "k", "v", "d_out"].map(|name| random(name, F32, &[1, 150, 2, 32])));
+fn a_backward_pass_that_cannot_stream_keeps_the_budget_with_smaller_tiles() {
+    let tensors = ["q", "k", "v", "d_out"].map(|name| random(name, F32, &[1, 150, 2, 32]));
+    let folder = Folder::with(&[&tensors[..], &[random("bias", F32, &[150, 1])]].concat());
     let found = strategies(&folder, "--causal --threads 2", "backward", &[0, 200_000, 8 << 20]);
     assert_eq!(found, ["smallest", "fitted", "full"]);
     folder
         .attention("--device cpu --memory-budget 1MiB --kv-format int8")
         .refused(&["second copy"]);
+}
+
+#[test]
+fn the_backward_pass_streams_and_its_gradients_reach_the_output() {
+    let tensors = |dtype, queries: &[usize], keys: &[usize]| {
+        let shapes = [
+            ("q", queries, [4, 32]),
+            ("d_out", queries, [4, 24]),
+            ("k", keys, [2, 32]),
+            ("v", keys, [2, 24]),
+        ];
+        Vec::from(
+            shapes.map(|(name, tokens, heads)| random(name, dtype, &[tokens, &heads].concat())),
+        )
+    };
+    let streams = |entries: &[Entry], flags| {
+        let found = strategies(&Folder::with(entries), flags, "backward", &[0, 400_000]);
+        assert_eq!(found, ["streamed"; 2], "{flags}");
+    };
+    let mut entries = tensors(F32, &[2, 3], &[2, 700]);
+    // Scores in the thousands, whose log-sum-exp has lost bits.
+    streams(&entries, "--causal --scale 100");
+    // Under the last bias, the log-sum-exp no longer even tells how many keys there are.
+    for bias in [vec![], vec![floats("bias", F32, &[700], &[-1e12; 700])]] {
+        let folder = Folder::with(&[&entries[..], &bias].concat());
+        let [streamed, held] = ["--memory-budget 300KiB", ""].map(|flag| {
+            folder.attention(&format!("--device cpu {flag}")).ok();
+            ["d_q", "d_k", "d_v"].map(|name| folder.result(name).1).concat()
+        });
+        assert_eq!((streamed.len(), folder.file_count()), (held.len(), 2));
+        assert!(streamed.iter().zip(held).all(|(a, b)| (a - b).abs() < 1e-5));
+    }
+
+    entries.extend([
+        random("bias", F32, &[4, 3, 700]),
+        random("sinks", F32, &[4]),
+        random("d_lse", F32, &[2, 4, 3]),
+    ]);
+    streams(&entries, "--window 300,1 --softcap 4 --dropout 0.2");
+    streams(&entries, "--scale 30");
+    let offsets = [
+        i64s("cu_seqlens_q", &[0, 50, 50, 53, 60]),
+        i64s("cu_seqlens_k", &[0, 900, 950, 950, 2000]),
+    ];
+    streams(&[&tensors(onchip::DType::BF16, &[60], &[2000])[..], &offsets].concat(), "--causal");
 }
 
 #[test]

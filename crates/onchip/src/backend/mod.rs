@@ -7,6 +7,7 @@ pub(crate) mod cuda;
 pub(crate) mod disk;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod lazy;
+mod measured;
 #[cfg_attr(not(feature = "wgpu"), path = "no_wgpu.rs")]
 pub(crate) mod wgpu;
 
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use onchip_plan::Target;
 
+pub(crate) use self::measured::Measured;
 use crate::error::{Error, Result, error};
 use crate::spec::call::{Action, Backward, Forward, Merge, Operand, Step};
 use crate::spec::serving::{Append, Transfer};
@@ -34,6 +36,10 @@ pub(crate) trait Backend: Send + Sync {
     }
     /// The same device on a foreign queue, if it has such things.
     fn on_stream(&self, _stream: *mut c_void) -> Option<Arc<dyn Backend>> {
+        None
+    }
+    /// Starts to count the hardware's energy, if that can be read.
+    fn energy_counter(&self) -> Option<Box<dyn EnergyCounter>> {
         None
     }
 
@@ -113,6 +119,11 @@ pub(crate) trait Backend: Send + Sync {
 
 fn lacks(location: Location, what: &str) -> Error {
     error!(Unsupported, "{location} has no kernels for {what}; use another device")
+}
+
+pub(crate) trait EnergyCounter: Send + Sync {
+    /// The joules since the start or the last reading, unless the counter has failed.
+    fn read(&mut self) -> Option<f64>;
 }
 
 /// Calls that a back end has recorded.

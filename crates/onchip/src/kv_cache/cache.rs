@@ -32,12 +32,12 @@ use crate::{Attention, Device, KvAppend, KvFormat, KvView, Location, Rope, View}
 /// # Ok::<(), onchip::Error>(())
 /// ```
 pub struct KvCache {
-    options: KvCacheOptions,
+    pub(super) options: KvCacheOptions,
     location: Location,
     page_bytes: usize,
-    ledger: Ledger,
-    keys: Pages,
-    values: Pages,
+    pub(super) ledger: Ledger,
+    pub(super) keys: Pages,
+    pub(super) values: Pages,
     /// By their rows, a power of two. None is ever freed, since a captured graph may read it.
     tables: BTreeMap<usize, Tables>,
     step: Option<Step>,
@@ -131,7 +131,7 @@ impl KvCache {
         rope: Option<&Rope>,
     ) -> Result<()> {
         self.check_device(device)?;
-        self.check_layer(layer)?;
+        self.options.check_layer(layer)?;
         let (step, tables) = current(&self.step, &self.tables)?;
         let batch = step.batch.len();
         let append = new_tokens(k, v, rope, tables.page_table(batch)?, tables.lengths(batch)?);
@@ -229,13 +229,13 @@ impl KvCache {
 
     /// One layer's keys: `[pages, page_size, kv_heads, ...]`, with each page's memory ordered by head.
     pub fn keys(&self, layer: usize) -> Result<KvView<'_>> {
-        self.check_layer(layer)?;
+        self.options.check_layer(layer)?;
         self.keys.layer(layer)
     }
 
     /// One layer's values, laid out as its [`keys`](Self::keys) are.
     pub fn values(&self, layer: usize) -> Result<KvView<'_>> {
-        self.check_layer(layer)?;
+        self.options.check_layer(layer)?;
         self.values.layer(layer)
     }
 
@@ -326,22 +326,19 @@ impl KvCache {
         self.max_length().div_ceil(self.page_size())
     }
 
-    fn check_device(&self, device: &Device) -> Result<()> {
-        ensure!(
-            device.location() == self.location,
-            InvalidInput,
-            "the cache is on {}, but the call runs on {}; use the cache's device",
-            self.location,
-            device.location()
-        );
-        Ok(())
+    pub(super) fn check_device(&self, device: &Device) -> Result<()> {
+        check_location(self.location, device)
     }
+}
 
-    fn check_layer(&self, layer: usize) -> Result<()> {
-        let last = self.layers() - 1;
-        ensure!(layer <= last, InvalidInput, "the cache has no layer {layer}; give 0 to {last}");
-        Ok(())
-    }
+pub(super) fn check_location(location: Location, device: &Device) -> Result<()> {
+    ensure!(
+        device.location() == location,
+        InvalidInput,
+        "the cache is on {location}, but the call runs on {}; use the cache's device",
+        device.location()
+    );
+    Ok(())
 }
 
 impl Step {

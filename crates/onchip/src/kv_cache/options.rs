@@ -6,7 +6,7 @@ use crate::{DType, KvFormat};
 /// The most tokens in a sequence or a step, and the most pages: what attention can address.
 pub(super) const MAX_COUNT: usize = 1 << 29;
 const MAX_HEAD_DIM: usize = 1024;
-const MAX_PAGE_SIZE: usize = 256;
+pub(super) const MAX_PAGE_SIZE: usize = 256;
 /// A GPU reads codes and scales in pieces of these many bytes, so each row starts on one.
 const CODE_ALIGNMENT: usize = 16;
 const SCALE_ALIGNMENT: usize = 4;
@@ -26,7 +26,7 @@ pub struct KvCacheOptions {
 
 /// One head of one token in one tensor.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Row {
+pub(crate) struct Row {
     pub dtype: DType,
     pub elements: usize,
     pub stride: usize,
@@ -95,6 +95,12 @@ impl KvCacheOptions {
         check_count("value_dim", self.sizes[1], MAX_HEAD_DIM)?;
         check_count("layers", self.layers, MAX_COUNT)?;
         check_count("max_length", self.longest(), MAX_COUNT)
+    }
+
+    pub(super) fn check_layer(&self, layer: usize) -> Result<()> {
+        let last = self.layers - 1;
+        ensure!(layer <= last, InvalidInput, "the cache has no layer {layer}; give 0 to {last}");
+        Ok(())
     }
 
     pub(super) fn longest(&self) -> usize {

@@ -42,7 +42,19 @@ impl Pages {
     }
 }
 
-fn join<V>(codes: V, scales: Option<V>, size: usize) -> Kv<V> {
+/// The codes and the scales, each `[layers, pages, kv_heads, page_size, padded row]`.
+#[cfg(feature = "kv-files")]
+impl Pages {
+    pub fn buffers(&self) -> [Option<&Buffer>; 2] {
+        [Some(&self.codes.buffer), self.scales.as_ref().map(|scales| &scales.buffer)]
+    }
+
+    pub fn buffers_mut(&mut self) -> [Option<&mut Buffer>; 2] {
+        [Some(&mut self.codes.buffer), self.scales.as_mut().map(|scales| &mut scales.buffer)]
+    }
+}
+
+pub(super) fn join<V>(codes: V, scales: Option<V>, size: usize) -> Kv<V> {
     match scales {
         Some(scales) => Kv::quantized(codes, scales, size),
         None => Kv::floats(codes),

@@ -140,7 +140,7 @@ pub(crate) struct Inputs {
 pub(crate) struct Control {
     /// The most bytes of working memory.
     pub budget: Option<usize>,
-    /// Where `k` and `v` really are; their operands then have only shapes. Forward only, and with no pages.
+    /// Where `k` and `v` really are; their operands then have only shapes. There are no pages.
     pub file: Option<*const KvFile>,
     pub progress: Option<*const Progress>,
 }
@@ -185,6 +185,8 @@ pub(crate) struct Backward {
     pub d_q: Operand,
     pub d_k: Operand,
     pub d_v: Operand,
+    /// Where `d_k` and `d_v` really are, only ever beside the inputs' file. Their operands then have only shapes.
+    pub gradient_file: Option<*const KvFile>,
     /// Summed over the axes on which `bias` has size 1. Only present with a bias.
     pub d_bias: Option<Operand>,
     /// Only present with sinks.

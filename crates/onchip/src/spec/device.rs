@@ -10,6 +10,7 @@ pub struct DeviceOptions {
     pub(crate) shared_memory_limit: Option<usize>,
     pub(crate) memory_reuse: bool,
     pub(crate) power: PowerMode,
+    pub(crate) measure: bool,
 }
 
 impl Default for DeviceOptions {
@@ -20,6 +21,7 @@ impl Default for DeviceOptions {
             shared_memory_limit: None,
             memory_reuse: true,
             power: PowerMode::Balanced,
+            measure: false,
         }
     }
 }
@@ -40,6 +42,13 @@ impl DeviceOptions {
     #[must_use]
     pub fn power(self, power: PowerMode) -> Self {
         Self { power, ..self }
+    }
+
+    /// Times every call that gives a [`Report`](crate::Report), as [`Device::time`](crate::Device::time)
+    /// does. Each then waits for the device, and none can be recorded.
+    #[must_use]
+    pub fn measure(self, measure: bool) -> Self {
+        Self { measure, ..self }
     }
 
     /// Uses only this one of [`DeviceInfo::families`]. A call that it cannot serve is refused.

@@ -1,7 +1,7 @@
 //! Keys and values that stay in a file.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Result, ensure, error};
@@ -9,6 +9,8 @@ use crate::tensor::{DType, View};
 
 /// The keys and values of [`Attention::over_file`](crate::Attention::over_file): two row-major tensors,
 /// anywhere in one file and in this machine's byte order. A safetensors file holds them so.
+///
+/// Their gradients can [go to one](crate::GradientsMut::with_file) too.
 #[derive(Debug)]
 pub struct KvFile {
     file: Mutex<File>,
@@ -46,6 +48,26 @@ impl KvFile {
             outlines: [outline("k", k)?, outline("v", v)?],
             offsets: [k.0, v.0],
             file: Mutex::new(file),
+        })
+    }
+
+    /// Whether the two tensors share any byte.
+    pub(crate) fn overlaps(&self) -> bool {
+        let [k, v] = [0, 1].map(|side| {
+            let (outline, start) = (self.outlines[side], self.offsets[side]);
+            let sizes = outline.shape().iter().map(|&size| size as u64);
+            start..start + sizes.product::<u64>() * outline.dtype().size() as u64
+        });
+        k.start.max(v.start) < k.end.min(v.end)
+    }
+
+    /// As [`read`](Self::read), the other way.
+    pub(crate) fn write(&self, side: usize, skipped: u64, bytes: &[u8]) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = self.offsets[side] + skipped;
+        file.seek(SeekFrom::Start(start)).and_then(|_| file.write_all(bytes)).map_err(|error| {
+            let name = ["d_k", "d_v"][side];
+            error!(Io, "cannot write {name} at byte {start} of its file: {error}; open it for writing, on a disk that has room")
         })
     }
 

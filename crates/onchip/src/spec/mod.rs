@@ -28,7 +28,7 @@ pub use power::PowerMode;
 pub use progress::Progress;
 pub use quantized::{QuantizedMatrix, WeightFormat};
 pub(crate) use report::KernelInfo;
-pub use report::Report;
+pub use report::{Occupancy, Report};
 pub use rope::Rope;
 pub use rope_config::RopeValue;
 pub use rope_scaling::{RopeScaling, Yarn};

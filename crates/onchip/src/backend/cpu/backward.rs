@@ -1,19 +1,17 @@
 //! The backward pass over all threads. It gives the same bits for any number of them.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use onchip_core::{
-    BiasPatch, Gradients, InOrder, Sequence, TensorMut, Turns, Upstream, needs_residuals,
-};
+use onchip_core::{Gradients, InOrder, TensorMut, Turns};
 
 use super::batch::Batch;
 use super::budget::{Fitting, Layout};
 use super::schedule::{Cut, Heads, Schedule, Survey};
 use super::scratch::Needs;
 use super::tasks::{Load, Tasks};
-use super::tensors::{Part, Place, Shared, format, head_major};
+use super::tensors::{Shared, head_major};
+use super::terms::Terms;
 use super::tiles::Tiles;
 use super::turns::Counted;
 use super::{Engine, report};
@@ -42,11 +40,7 @@ impl<'a> Plan<'a> {
         let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
         let Layout { tiles, heads, threads, .. } = layout;
         let schedule = Schedule::new(Batch { inputs, serving: None }, tiles, heads);
-        let bias_load = Load {
-            tasks: call.d_bias.map_or(0, |d_bias| patches(&d_bias, tiles).iter().product()),
-            work: schedule.totals.work / 2.0
-                + call.d_bias.map_or(0.0, |d_bias| d_bias.count() as f64 * 50.0),
-        };
+        let bias_load = Terms::bias_load(call, tiles, schedule.totals.work);
         let threads = schedule.load().threads(threads).max(bias_load.threads(threads));
 
         let takes_turns = survey.most_rows > tiles.rows;
@@ -86,7 +80,7 @@ pub(super) fn fitting(engine: Engine, call: &Backward) -> Fitting<'_, impl Fn(La
 }
 
 pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Report> {
-    let (inputs, spec, sizes) = (&call.inputs, &call.inputs.spec, call.inputs.sizes);
+    let (inputs, spec) = (&call.inputs, &call.inputs.spec);
     let (batch, layout) = (Batch { inputs, serving: None }, fitting(engine, call).layout()?);
     let Plan { schedule, bias_load, threads, turns, keeps_sums, needs } =
         Plan::new(call, Survey::of(batch), layout);
@@ -106,7 +100,7 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
             };
             let (sums, schedule) = (keeps_sums.then_some([k_sums, v_sums]), &schedule);
             let failed = AtomicBool::new(false);
-            let residuals = residuals_at(residuals, call);
+            let terms = Terms::new(engine, call, tiles, residuals);
             let pass = Pass {
                 engine,
                 call,
@@ -117,13 +111,13 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
                 failed,
                 sums,
                 shares,
-                residuals,
+                terms,
             };
             // SAFETY: the call's memory is on the host, and no thread outlives this function.
             let pass = unsafe { Shared::new(pass) };
 
             let load = schedule.load();
-            if residuals.is_some() {
+            if pass.terms.residuals.is_some() {
                 let tasks = Tasks::new(load);
                 pieces.spread(load.threads(threads), &|scratch| pass.residuals(&tasks, scratch));
             }
@@ -139,31 +133,13 @@ pub(super) fn run(engine: Engine, call: &Backward, action: Action) -> Result<Rep
                 }
             };
             phase(schedule.join_load(), |pass, tasks, scratch| pass.join(tasks, scratch));
-            phase(bias_load, |pass, tasks, scratch| pass.bias(tasks, scratch));
-            let heads = call.d_sinks.map_or(0, |_| sizes.heads);
-            let sink_load = Load { tasks: heads, work: call.out.count() as f64 * 50.0 };
-            phase(sink_load, |pass, tasks, scratch| pass.sinks(tasks, scratch));
+            phase(bias_load, |pass, tasks, scratch| pass.terms.bias(tasks, scratch, &|_, _, _| {}));
+            phase(pass.terms.sink_load(), |pass, tasks, scratch| pass.terms.sinks(tasks, scratch));
         })?;
         progress.map(Progress::check).transpose()?;
         progress.inspect(|progress| progress.finish());
     }
-    Ok(report::report(engine, spec, tiles, needs.bytes()))
-}
-
-/// A dense tensor at `first` that is shaped as `lse` is, if this call needs residuals.
-fn residuals_at(first: *mut f32, call: &Backward) -> Option<Operand> {
-    let [_, batch, heads, queries] = call.lse.shape;
-    let lse = Part::new(&call.lse, [0; 4], [batch, heads, queries], [1, 2, 3]).input();
-    needs_residuals(&lse, format(call.inputs.spec.dtype)).then(|| {
-        let strides = [0, if batch > 1 { heads * queries } else { 0 }, queries, 1];
-        Operand { first: first.cast(), strides: strides.map(|stride| stride as isize), ..call.lse }
-    })
-}
-
-/// How many patches `d_bias` has along each axis.
-fn patches(d_bias: &Operand, tiles: Tiles) -> [usize; 4] {
-    let [batch, heads, queries, keys] = d_bias.shape;
-    [batch, heads, queries.div_ceil(tiles.rows), keys.div_ceil(tiles.keys)]
+    Ok(report::report(engine, spec, tiles, needs.footprint()))
 }
 
 struct Pass<'a> {
@@ -178,12 +154,12 @@ struct Pass<'a> {
     failed: AtomicBool,
     sums: Option<[*mut f32; 2]>,
     shares: *mut f32,
-    residuals: Option<Operand>,
+    terms: Terms<'a>,
 }
 
 impl Pass<'_> {
     fn residuals(&self, tasks: &Tasks, scratch: &mut [f32]) {
-        let (Some(residuals), inputs) = (&self.residuals, &self.call.inputs) else { return };
+        let (Some(residuals), inputs) = (&self.terms.residuals, &self.call.inputs) else { return };
         let (tiling, mut cursor) = (self.tiles.tiling(&inputs.spec), self.schedule.cursor());
         for task in tasks.claim() {
             let (Cut { place, .. }, block, 0) = cursor.task(task) else { continue };
@@ -232,7 +208,7 @@ impl Pass<'_> {
                 counted = Counted { counters: &self.counters[first..], failed: &self.failed };
                 &counted
             };
-            let (sequence, upstream) = self.inputs(place);
+            let (sequence, upstream) = self.terms.inputs(place);
             self.engine.kernels.backward(
                 (&sequence, &upstream),
                 &tiling,
@@ -254,64 +230,6 @@ impl Pass<'_> {
             let d_q = unsafe { cut.place.queries(&self.call.d_q).output() };
             kernels.join_backward_shares(&sequence, &tiling, &block, &shares, &d_q, scratch);
         }
-    }
-
-    fn bias(&self, tasks: &Tasks, scratch: &mut [f32]) {
-        let Some(d_bias) = &self.call.d_bias else { return };
-        let (inputs, [_, _, queries, keys]) = (&self.call.inputs, d_bias.shape);
-        let (tiling, counts) = (self.tiles.tiling(&inputs.spec), patches(d_bias, self.tiles));
-        for task in tasks.claim_until(inputs.control.progress(), None) {
-            let [batch, head, block, tile] = [0, 1, 2, 3]
-                .map(|axis| task / counts[axis + 1..].iter().product::<usize>() % counts[axis]);
-            let summed =
-                |axis: usize, own, all| if counts[axis] == 1 { 0..all } else { own..own + 1 };
-            let piece =
-                |index: usize, size: usize, all: usize| index * size..all.min((index + 1) * size);
-            let matrix = Part::new(d_bias, [batch, head, 0, 0], [queries, 1, keys], [2, 1, 3]);
-            let patch = BiasPatch {
-                // SAFETY: it is an output, and each patch of it belongs to one task.
-                d_bias: unsafe { matrix.output() },
-                queries: piece(block, self.tiles.rows, queries),
-                keys: piece(tile, self.tiles.keys, keys),
-                heads: summed(1, head, inputs.sizes.heads),
-            };
-            let mut sequences = self.sequences(summed(0, batch, inputs.sizes.batch));
-            self.engine.kernels.bias_gradient(&mut sequences, &tiling, &patch, scratch);
-        }
-    }
-
-    fn sinks(&self, heads: &Tasks, scratch: &mut [f32]) {
-        let (Some(d_sinks), sizes) = (&self.call.d_sinks, self.call.inputs.sizes) else { return };
-        // SAFETY: it is an output, and each element of it belongs to one task.
-        let d_sinks =
-            unsafe { Part::new(d_sinks, [0; 4], [1, sizes.heads, 1], [0, 3, 0]).output() };
-        for head in heads.claim() {
-            self.engine.kernels.sink_gradient(
-                &mut self.sequences(0..sizes.batch),
-                head,
-                &d_sinks,
-                scratch,
-            );
-        }
-    }
-
-    fn sequences(
-        &self,
-        indices: Range<usize>,
-    ) -> impl Iterator<Item = (Sequence<'_>, Upstream<'_>)> {
-        let indices = if self.call.out.count() == 0 { 0..0 } else { indices };
-        indices.map(|index| self.inputs(&self.batch.place(index)))
-    }
-
-    fn inputs(&self, place: &Place) -> (Sequence<'_>, Upstream<'_>) {
-        let upstream = Upstream {
-            out: place.queries(&self.call.out).input(),
-            lse: place.rows(&self.call.lse).input(),
-            d_out: place.queries(&self.call.d_out).input(),
-            residuals: self.residuals.as_ref().map(|residuals| place.rows(residuals).input()),
-            d_lse: self.call.d_lse.as_ref().map(|d_lse| place.rows(d_lse).input()),
-        };
-        (self.batch.sequence(place), upstream)
     }
 
     fn shares(&self, cut: &Cut) -> TensorMut<'_> {

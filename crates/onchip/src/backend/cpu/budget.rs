@@ -22,6 +22,11 @@ impl Layout {
         Self { tiles, heads, threads, piece: None }
     }
 
+    /// The backward pass takes whole tiles, since blocks take turns at those.
+    pub fn piece_tokens(self, spec: &AttentionSpec) -> Option<usize> {
+        self.piece.map(|x| if spec.backward { x.next_multiple_of(self.tiles.keys) } else { x })
+    }
+
     /// This and ever smaller ones. What costs the least speed goes first.
     pub fn shrinking(self, spec: &AttentionSpec) -> impl Iterator<Item = Self> {
         successors(Some(self), |layout| layout.smaller(spec))
@@ -97,7 +102,7 @@ impl<F: Fn(Layout) -> usize> Fitting<'_, F> {
             strategy,
             threads: layout.threads,
             tile: (layout.tiles.rows, layout.tiles.keys),
-            piece_tokens: layout.piece,
+            piece_tokens: layout.piece_tokens(self.spec),
             bytes,
             full_bytes,
             least_bytes: self.least(),

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::system::{System, entries, number, text};
+use crate::backend::EnergyCounter;
 
 #[derive(Debug)]
 struct Counter {
@@ -12,14 +13,12 @@ struct Counter {
     last: u64,
 }
 
-/// Reads the energy that the machine's processors use, for all programs together. On Linux that is the sum
-/// of RAPL's packages, or else of hwmon's sockets, or else hwmon's only counter.
-#[derive(Debug)]
-pub struct EnergyMeter {
+/// The sum of RAPL's packages, or else of hwmon's sockets, or else hwmon's only counter.
+pub(super) struct Counters {
     counters: Vec<Counter>,
 }
 
-impl EnergyMeter {
+impl Counters {
     /// Starts to count, unless the system has no counter that this process may read.
     pub fn start() -> Option<Self> {
         Self::start_on(System::real())
@@ -52,10 +51,10 @@ impl EnergyMeter {
         }
         (!counters.is_empty()).then_some(Self { counters })
     }
+}
 
-    /// The joules since the start or the last reading, unless a counter has failed. Read it at least once a
-    /// minute, since RAPL's counters go round.
-    pub fn read(&mut self) -> Option<f64> {
+impl EnergyCounter for Counters {
+    fn read(&mut self) -> Option<f64> {
         let mut total = Some(0);
         for counter in &mut self.counters {
             let now = number(&counter.path)?;
@@ -82,17 +81,17 @@ mod tests {
             ("sys/class/powercap/intel-rapl:0:0/name", "core"),
             ("sys/class/powercap/intel-rapl:0:0/energy_uj", "5"),
         ]);
-        let mut meter = EnergyMeter::start_on(System(root.path())).unwrap();
+        let mut meter = Counters::start_on(System(root.path())).unwrap();
         std::fs::write(root.path().join(counter), "500000").unwrap();
         assert_eq!((meter.counters.len(), meter.read(), meter.read()), (1, Some(1.5), Some(0.0)));
     }
 
     #[test]
     fn hwmon_serves_where_rapl_is_missing() {
-        assert!(EnergyMeter::start_on(System(tree(&[]).path())).is_none());
+        assert!(Counters::start_on(System(tree(&[]).path())).is_none());
         let counter = "sys/class/hwmon/hwmon0/energy1_input";
         let root = tree(&[(counter, "1000000")]);
-        let mut meter = EnergyMeter::start_on(System(root.path())).unwrap();
+        let mut meter = Counters::start_on(System(root.path())).unwrap();
         let mut after = |value| {
             std::fs::write(root.path().join(counter), value).map(|()| meter.read()).unwrap()
         };

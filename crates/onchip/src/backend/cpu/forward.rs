@@ -70,7 +70,7 @@ pub(super) fn run(
         progress.map(Progress::check).transpose()?;
         progress.filter(|_| rest.is_none()).inspect(|progress| progress.finish());
     }
-    Ok((report::report(engine, spec, tiles, needs.bytes()), rest))
+    Ok((report::report(engine, spec, tiles, needs.footprint()), rest))
 }
 
 fn needs(spec: &AttentionSpec, schedule: &Schedule<'_>, tiles: Tiles, threads: usize) -> Needs<1> {

@@ -22,6 +22,7 @@ mod scratch;
 mod system;
 mod tasks;
 mod tensors;
+mod terms;
 mod tiles;
 mod turns;
 
@@ -32,10 +33,9 @@ use onchip_core::Kernels;
 use self::batch::Batch;
 pub use self::board::{Explanation, detect, explain};
 use self::detect::Machine;
-pub use self::energy::EnergyMeter;
 use self::manner::Manner;
 use self::tiles::Tiles;
-use super::{Backend, Memory};
+use super::{Backend, EnergyCounter, Memory};
 use crate::error::{Result, ensure, error};
 use crate::spec::call::{Action, Backward, Forward, Merge, Operand, Step};
 use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
@@ -65,7 +65,8 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub fn open(options: &DeviceOptions) -> Result<Self> {
-        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse, power } = options;
+        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse, power, measure: _ } =
+            options;
         ensure!(
             shared_memory_limit.is_none(),
             Unsupported,
@@ -112,6 +113,10 @@ impl Backend for Cpu {
         &self.info
     }
 
+    fn energy_counter(&self) -> Option<Box<dyn EnergyCounter>> {
+        Some(Box::new(energy::Counters::start()?))
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(memory::HostMemory::zeroed(bytes)?))
     }
@@ -136,12 +141,12 @@ impl Backend for Cpu {
         pool::run(self.engine.manner, self.engine.threads, &|_| {});
         let tiles = Tiles::largest(self.engine, spec);
         let scratch = scratch::Needs::new(self.engine.threads, tiles.scratch_floats(spec), []);
-        Ok(report::report(self.engine, spec, tiles, scratch.bytes()))
+        Ok(report::report(self.engine, spec, tiles, scratch.footprint()))
     }
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
         match call.inputs.control.file {
-            Some(_) => file::run(self.engine, call, action),
+            Some(_) => file::forward::run(self.engine, call, action),
             None => forward::run(self.engine, call, action, None).map(|(report, _)| report),
         }
     }
@@ -152,17 +157,23 @@ impl Backend for Cpu {
 
     fn attention_memory(&self, call: &Forward) -> Result<MemoryPlan> {
         match call.inputs.control.file {
-            Some(_) => file::fitting(self.engine, call).plan(),
+            Some(_) => file::forward::fitting(self.engine, call).plan(),
             None => forward::fitting(self.engine, Batch::of(call)).plan(),
         }
     }
 
     fn attention_backward_memory(&self, call: &Backward) -> Result<MemoryPlan> {
-        backward::fitting(self.engine, call).plan()
+        match call.inputs.control.file {
+            Some(_) => file::backward::fitting(self.engine, call).plan(),
+            None => backward::fitting(self.engine, call).plan(),
+        }
     }
 
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report> {
-        backward::run(self.engine, call, action)
+        match call.inputs.control.file {
+            Some(_) => file::backward::run(self.engine, call, action),
+            None => backward::run(self.engine, call, action),
+        }
     }
 
     fn append(&self, call: &Append, action: Action) -> Result<usize> {

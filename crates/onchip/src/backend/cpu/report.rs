@@ -6,7 +6,7 @@ use std::thread::LocalKey;
 
 use super::tiles::Tiles;
 use super::{Engine, detect};
-use crate::spec::{AttentionSpec, Compute, KernelInfo, Report};
+use crate::spec::{AttentionSpec, Compute, KernelInfo, Occupancy, Report};
 use crate::tensor::{DType, KvFormat};
 
 /// A thread that has met more kernels than this starts afresh.
@@ -23,7 +23,17 @@ struct Kernel {
     tiles: Tiles,
 }
 
-pub(super) type Names<K> = RefCell<Vec<(K, Arc<KernelInfo>)>>;
+/// What a call takes of the machine.
+#[derive(Clone, Copy)]
+pub(super) struct Footprint {
+    pub threads: usize,
+    /// Of each thread.
+    pub tile_bytes: usize,
+    pub scratch_bytes: usize,
+}
+
+/// By kernel, and by the threads in use, the device's threads and the bytes of the tiles.
+pub(super) type Names<K> = RefCell<Vec<(([usize; 3], K), Arc<KernelInfo>)>>;
 
 thread_local! {
     /// Each thread has its own, so there is no lock to fight over or to inherit in a fork.
@@ -34,11 +44,11 @@ pub(super) fn report(
     engine: Engine,
     spec: &AttentionSpec,
     tiles: Tiles,
-    scratch_bytes: usize,
+    footprint: Footprint,
 ) -> Report {
     let int8 = (spec.compute == Compute::Int8).then(|| detect::integer_dots(engine.kernels).name());
     let wanted = Kernel::new(engine.kernels.family().name(), int8, spec, tiles);
-    Report { kernel: recall(&NAMES, wanted, Kernel::describe), scratch_bytes }
+    recall(&NAMES, engine, (wanted, footprint), Kernel::describe)
 }
 
 /// The name that a kernel has on any machine.
@@ -48,15 +58,23 @@ pub(super) fn name(
     spec: &AttentionSpec,
     tiles: Tiles,
 ) -> String {
-    Kernel::new(family, int8, spec, tiles).describe().name.clone()
+    Kernel::new(family, int8, spec, tiles).describe().name
 }
 
-/// The description of a kernel, made now unless this thread has it.
+/// A report whose description of the kernel is made now, unless this thread has it.
 pub(super) fn recall<K: Copy + PartialEq>(
     names: &'static LocalKey<Names<K>>,
-    wanted: K,
-    describe: fn(K) -> Arc<KernelInfo>,
-) -> Arc<KernelInfo> {
+    engine: Engine,
+    (kernel, Footprint { threads, tile_bytes, scratch_bytes }): (K, Footprint),
+    describe: fn(K) -> KernelInfo,
+) -> Report {
+    let wanted = ([threads, engine.threads, tile_bytes], kernel);
+    let describe = || {
+        let fraction = Some(threads as f64 / engine.threads as f64);
+        let mut info = describe(kernel).occupying(Occupancy { threads, blocks: None, fraction });
+        info.tile_bytes = tile_bytes;
+        Arc::new(info)
+    };
     let cached = names.try_with(|names| {
         let mut names = names.borrow_mut();
         if let Some((_, info)) = names.iter().find(|(kernel, _)| *kernel == wanted) {
@@ -65,11 +83,11 @@ pub(super) fn recall<K: Copy + PartialEq>(
         if names.len() == MOST_NAMES {
             names.clear();
         }
-        let info = describe(wanted);
+        let info = describe();
         names.push((wanted, info.clone()));
         info
     });
-    cached.unwrap_or_else(|_| describe(wanted))
+    Report { kernel: cached.unwrap_or_else(|_| describe()), scratch_bytes }
 }
 
 impl Kernel {
@@ -89,12 +107,12 @@ impl Kernel {
         }
     }
 
-    fn describe(self) -> Arc<KernelInfo> {
+    fn describe(self) -> KernelInfo {
         let Self { dtype, tiles: Tiles { rows, keys, .. }, .. } = self;
         let (family, pass) = (self.family, if self.backward { "backward" } else { "forward" });
         let cache = self.cache.map_or(String::new(), |format| format!(" over {format}"));
         let int8 = self.int8.map_or(String::new(), |dots| format!(" in int8 ({dots})"));
         let name = format!("{family} {pass} {dtype}{cache}{int8} {rows}x{keys}");
-        Arc::new(KernelInfo { name, family, shared_bytes: None })
+        KernelInfo::new(name, family, None)
     }
 }

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use super::manner::Manner;
 use super::memory::HostMemory;
 use super::pool;
+use super::report::Footprint;
 use crate::backend::Memory;
 use crate::error::{Result, ensure};
 use crate::spec::call::Scratch;
@@ -41,6 +42,14 @@ impl<const SHARED: usize> Needs<SHARED> {
     /// With room to align it.
     pub fn bytes(&self) -> usize {
         self.shared_bytes().saturating_add(self.threads * self.per_thread + CACHE_LINE)
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        Footprint {
+            threads: self.threads,
+            tile_bytes: self.per_thread,
+            scratch_bytes: self.bytes(),
+        }
     }
 
     pub fn check(&self, lent: Option<Scratch>) -> Result<()> {

@@ -56,11 +56,7 @@ impl Kernels {
             let choice = choose(spec, &self.target, &self.options, false)?;
             let shared_bytes =
                 choice.passes.iter().map(|pass| pass.program.plan.shared_bytes() as usize).max();
-            let info = Arc::new(KernelInfo {
-                name: choice.name(spec),
-                family: choice.family,
-                shared_bytes,
-            });
+            let info = Arc::new(KernelInfo::new(choice.name(spec), choice.family, shared_bytes));
             let variant = Variant {
                 info,
                 passes: choice.passes.into_iter().map(|pass| (pass, Lazy::new())).collect(),
@@ -68,6 +64,10 @@ impl Kernels {
             self.load_together(
                 variant.passes.iter().filter(|(pass, _)| pass.job != Job::BiasGradient),
             )?;
+            let loaded = variant.passes.iter().filter_map(|(_, function)| function.built());
+            if let Some(&function) = loaded.max_by_key(|function| function.shared_bytes) {
+                self.describe(&variant.info, function);
+            }
             Ok(Arc::new(variant))
         })
     }
@@ -94,7 +94,9 @@ impl Kernels {
 
     /// Loads a kernel that waits by itself for the one before it.
     pub fn early(&self, loadable: &Loadable, program: &Program) -> Result<Function> {
-        loadable.function.get(|| Ok(self.load(program)?.starting_early(self.gpu))).copied()
+        let load =
+            || Ok(self.describe(&loadable.info, self.load(program)?.starting_early(self.gpu)));
+        loadable.function.get(load).copied()
     }
 
     pub fn streaming(&self, kernel: Streaming) -> Result<(Arc<KernelInfo>, Function)> {
@@ -103,8 +105,18 @@ impl Kernels {
             let family = choose::families(&self.target, &self.options)?[0];
             let program = kernel.program(&self.target)?;
             let function = self.load(&program)?.starting_early(self.gpu);
-            Ok((info(kernel.name(), family, &program), function))
+            let info = info(kernel.name(), family, &program);
+            self.describe(&info, function);
+            Ok((info, function))
         })
+    }
+
+    /// Adds what only a loaded kernel tells. If the driver will not say, reports go without it.
+    fn describe(&self, info: &KernelInfo, function: Function) -> Function {
+        if let Ok(occupancy) = self.gpu.occupancy(function) {
+            let _ = info.occupancy.set(occupancy);
+        }
+        function
     }
 
     /// Compiles side by side, so that a backward pass takes no longer than its slowest kernel.
@@ -148,5 +160,5 @@ impl Kernels {
 }
 
 fn info(name: String, family: &'static str, program: &Program) -> Arc<KernelInfo> {
-    Arc::new(KernelInfo { name, family, shared_bytes: Some(program.plan.shared_bytes() as usize) })
+    Arc::new(KernelInfo::new(name, family, Some(program.plan.shared_bytes() as usize)))
 }

@@ -29,7 +29,7 @@ use self::parameters::Shared;
 pub(crate) use self::runtime::device_count;
 use self::runtime::{Gpu, Graph, Stream};
 use self::support::Support;
-use super::{Backend, Memory, Replay};
+use super::{Backend, EnergyCounter, Memory, Replay};
 use crate::error::{Result, ensure};
 use crate::spec::call::{Action, Backward, Forward, Merge, Scratch};
 use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
@@ -119,6 +119,10 @@ impl Backend for Cuda {
             info: Arc::clone(&self.info),
             kernels: Arc::clone(&self.kernels),
         }))
+    }
+
+    fn energy_counter(&self) -> Option<Box<dyn EnergyCounter>> {
+        self.stream.gpu.energy_counter()
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {

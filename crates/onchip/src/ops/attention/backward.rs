@@ -6,7 +6,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::ops::operand::{self, Named};
 use crate::spec::call::{Action, Backward};
-use crate::spec::{AttentionSpec, MemoryPlan, Report};
+use crate::spec::{AttentionSpec, KvFile, MemoryPlan, Report};
 use crate::tensor::{View, ViewMut};
 
 /// The backward pass of an [`Attention`] call.
@@ -43,17 +43,30 @@ pub struct AttentionGradients {
 #[must_use]
 pub struct GradientsMut<'a> {
     d_q: ViewMut<'a>,
-    d_k: ViewMut<'a>,
-    d_v: ViewMut<'a>,
+    d_kv: KvGradients<'a>,
     d_bias: Option<ViewMut<'a>>,
     d_sinks: Option<ViewMut<'a>>,
     scratch: Option<ViewMut<'a>>,
 }
 
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a call allocates nothing")]
+enum KvGradients<'a> {
+    Memory([ViewMut<'a>; 2]),
+    File(&'a KvFile),
+}
+
 impl<'a> GradientsMut<'a> {
     /// Asks for the gradients of the queries, keys and values.
     pub fn new(d_q: ViewMut<'a>, d_k: ViewMut<'a>, d_v: ViewMut<'a>) -> Self {
-        Self { d_q, d_k, d_v, d_bias: None, d_sinks: None, scratch: None }
+        let d_kv = KvGradients::Memory([d_k, d_v]);
+        Self { d_q, d_kv, d_bias: None, d_sinks: None, scratch: None }
+    }
+
+    /// As [`new`](Self::new) for a call [over a file](Attention::over_file), with `d_k` and `d_v` written to
+    /// `file` a piece at a time. It is open for writing, and shares no byte with the keys and values.
+    pub fn with_file(d_q: ViewMut<'a>, file: &'a KvFile) -> Self {
+        Self { d_q, d_kv: KvGradients::File(file), d_bias: None, d_sinks: None, scratch: None }
     }
 
     /// Asks for the gradient of the bias too.
@@ -118,12 +131,36 @@ impl<'a> AttentionBackward<'a> {
         device.backend().attention_backward_memory(&self.checked_call(device, gradients)?)
     }
 
-    fn checked_call(&self, device: &Device, gradients: &GradientsMut<'_>) -> Result<Backward> {
+    fn check_files(&self, gradients: Option<&KvFile>, wants_d_bias: bool) -> Result<()> {
+        let inputs = self.forward.file.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "d_k and d_v go to a file only if k and v are in one; use over_file"
+            )
+        })?;
         ensure!(
-            self.forward.file.is_none(),
-            Unsupported,
-            "k and v in a file have no backward pass; hold them in memory"
+            gradients.is_none_or(|file| !std::ptr::eq(file, inputs) && !file.overlaps()),
+            InvalidInput,
+            "d_k and d_v would be written over each other, or over k and v; give each bytes of its own"
         );
+        let (k, bias) = (self.forward.k.codes.shape(), self.forward.bias.filter(|_| wants_d_bias));
+        ensure!(
+            k.iter().nth_back(2).is_none_or(|&keys| keys <= 1)
+                || bias.is_none_or(|bias| bias.shape().last().is_some_and(|&keys| keys != 1)),
+            Unsupported,
+            "the gradient of a bias that broadcasts along the keys needs all of them at once; hold k and v in memory, or leave d_bias out"
+        );
+        Ok(())
+    }
+
+    fn checked_call(&self, device: &Device, gradients: &GradientsMut<'_>) -> Result<Backward> {
+        let (d_k, d_v, gradient_file) = match &gradients.d_kv {
+            KvGradients::Memory([d_k, d_v]) => (d_k.view(), d_v.view(), None),
+            KvGradients::File(file) => (file.outlines[0], file.outlines[1], Some(*file)),
+        };
+        if self.forward.file.or(gradient_file).is_some() {
+            self.check_files(gradient_file, gradients.d_bias.is_some())?;
+        }
         let (forward, location) = (&self.forward, device.location());
         let (mut inputs, _) = forward.check(location)?;
         // Only a fixed order of sums keeps a gradient from depending on its batch.
@@ -133,30 +170,31 @@ impl<'a> AttentionBackward<'a> {
             ..inputs.spec.backward(true).deterministic(deterministic)
         };
         inputs.spec.check_on(location)?;
-        let gradient = |name: &str, gradient: &ViewMut<'_>, of: Option<&View<'_>>| {
+        let gradient = |name: &str, gradient: &View<'_>, of: Option<&View<'_>>| {
             let input = name.trim_start_matches("d_");
             let of = of.ok_or_else(|| {
                 error!(InvalidInput, "{name} was asked for, but the call has no {input}")
             })?;
-            Named(name, &gradient.view()).like(Named(input, of))?.at(location)
+            Named(name, gradient).like(Named(input, of))?.at(location)
         };
         let lse = |name, lse| operand::lse(Named(name, lse), forward.q.shape(), location);
         let d_bias = gradients
             .d_bias
             .as_ref()
-            .map(|d_bias| gradient("d_bias", d_bias, forward.bias.as_ref()));
+            .map(|d_bias| gradient("d_bias", &d_bias.view(), forward.bias.as_ref()));
         let d_sinks = gradients
             .d_sinks
             .as_ref()
-            .map(|d_sinks| gradient("d_sinks", d_sinks, forward.sinks.as_ref()));
+            .map(|d_sinks| gradient("d_sinks", &d_sinks.view(), forward.sinks.as_ref()));
         Ok(Backward {
             out: forward.check_out(Named("out", &self.out), &inputs)?,
             lse: lse("lse", &self.lse)?,
             d_out: forward.check_out(Named("d_out", &self.d_out), &inputs)?,
             d_lse: self.d_lse.as_ref().map(|d_lse| lse("d_lse", d_lse)).transpose()?,
-            d_q: gradient("d_q", &gradients.d_q, Some(&forward.q))?,
-            d_k: gradient("d_k", &gradients.d_k, Some(&forward.k.codes))?,
-            d_v: gradient("d_v", &gradients.d_v, Some(&forward.v.codes))?,
+            d_q: gradient("d_q", &gradients.d_q.view(), Some(&forward.q))?,
+            d_k: gradient("d_k", &d_k, Some(&forward.k.codes))?,
+            d_v: gradient("d_v", &d_v, Some(&forward.v.codes))?,
+            gradient_file: gradient_file.map(std::ptr::from_ref),
             d_bias: d_bias.transpose()?,
             d_sinks: d_sinks.transpose()?,
             scratch: operand::scratch(gradients.scratch.as_ref(), location)?,

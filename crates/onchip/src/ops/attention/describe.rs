@@ -91,7 +91,10 @@ impl<'a> Attention<'a> {
     }
 
     /// As [`new`](Self::new), over keys and values that stay in a file, whatever the type of `q`. A CPU reads
-    /// them a piece at a time, each while it works on the one before. There is no backward pass.
+    /// them a piece at a time, each while it works on the one before.
+    ///
+    /// The backward pass needs them in the type of `q`, and can write their gradients
+    /// [to a file](crate::GradientsMut::with_file).
     pub fn over_file(q: View<'a>, file: &'a KvFile) -> Self {
         let [k, v] = file.outlines;
         Self { stated_cache: true, file: Some(file), ..Self::new(q, k, v) }

@@ -1,11 +1,10 @@
 //! Kernel names, formatted once so that a call allocates nothing.
 
-use std::sync::Arc;
-
 use onchip_core::Family;
 use onchip_core::layer::{Blocking, Method};
 
-use crate::backend::cpu::report::{Names, recall};
+use crate::backend::cpu::Engine;
+use crate::backend::cpu::report::{Footprint, Names, recall};
 use crate::spec::{KernelInfo, Report, WeightFormat};
 use crate::tensor::DType;
 
@@ -22,11 +21,11 @@ thread_local! {
 }
 
 /// `dtype` is that of the first input.
-pub(super) fn report(family: Family, dtype: DType, kernel: Kernel, scratch_bytes: usize) -> Report {
-    Report { kernel: recall(&NAMES, (family, dtype, kernel), describe), scratch_bytes }
+pub(super) fn report(engine: Engine, dtype: DType, kernel: Kernel, footprint: Footprint) -> Report {
+    recall(&NAMES, engine, ((engine.kernels.family(), dtype, kernel), footprint), describe)
 }
 
-fn describe((family, dtype, kernel): (Family, DType, Kernel)) -> Arc<KernelInfo> {
+fn describe((family, dtype, kernel): (Family, DType, Kernel)) -> KernelInfo {
     let product = |right: String, Blocking { method, rows, columns }| match method {
         Method::Packed { depth, rounded } => {
             let rounded = if rounded { "rounded " } else { "" };
@@ -41,5 +40,5 @@ fn describe((family, dtype, kernel): (Family, DType, Kernel)) -> Arc<KernelInfo>
         Kernel::Codes(right, blocking) => product(right.to_string(), blocking),
     };
     let family = family.name();
-    Arc::new(KernelInfo { name: format!("{family} {work}"), family, shared_bytes: None })
+    KernelInfo::new(format!("{family} {work}"), family, None)
 }

@@ -84,7 +84,7 @@ impl Call<'_> {
             Factor::Floats(b) => Kernel::Floats(b.dtype, blocking),
             Factor::Codes(weights) => Kernel::Codes(weights.format, blocking),
         };
-        Ok(report(engine.kernels.family(), self.left.dtype, kernel, needs.bytes()))
+        Ok(report(engine, self.left.dtype, kernel, needs.footprint()))
     }
 
     /// Neighbouring tasks share their columns, so that the right factor is read from memory about once.

@@ -7,6 +7,7 @@ use onchip_core::layer as core;
 use onchip_core::{Tensor, TensorMut};
 
 use super::names::{Kernel, report};
+use crate::backend::cpu::report::Footprint;
 use crate::backend::cpu::tasks::{Load, Tasks};
 use crate::backend::cpu::tensors::{Part, Shared};
 use crate::backend::cpu::{Engine, cache, pool};
@@ -22,7 +23,7 @@ const WORK_PER_ELEMENT: f64 = 80.0;
 
 pub(in crate::backend::cpu) fn norm(engine: Engine, call: &Norm, action: Action) -> Report {
     let centred = call.kind == NormKind::Layer;
-    spread(engine, (call, action), rows_of(&call.x), &|call, index, rows| {
+    let threads = spread(engine, (call, action), rows_of(&call.x), &|call, index, rows| {
         let norm = core::Norm {
             x: input(&call.x, index),
             residual: call.residual.as_ref().map(|residual| input(residual, index)),
@@ -37,16 +38,16 @@ pub(in crate::backend::cpu) fn norm(engine: Engine, call: &Norm, action: Action)
         };
         engine.kernels.norm(&norm, rows);
     });
-    named(engine, if centred { "layer_norm" } else { "rms_norm" }, &call.x)
+    named(engine, threads, if centred { "layer_norm" } else { "rms_norm" }, &call.x)
 }
 
 pub(in crate::backend::cpu) fn softmax(engine: Engine, call: &Softmax, action: Action) -> Report {
-    spread(engine, (call, action), rows_of(&call.x), &|call, index, rows| {
+    let threads = spread(engine, (call, action), rows_of(&call.x), &|call, index, rows| {
         // SAFETY: this is the output, and each row belongs to one task.
         let out = unsafe { output(&call.out, index) };
         engine.kernels.softmax(&input(&call.x, index), &out, rows);
     });
-    named(engine, "softmax", &call.x)
+    named(engine, threads, "softmax", &call.x)
 }
 
 pub(in crate::backend::cpu) fn elementwise(
@@ -64,66 +65,72 @@ pub(in crate::backend::cpu) fn elementwise(
     let [outer, rows, length] = rows_of(&call.out);
     let parts = length.div_ceil(TASK_ELEMENTS).max(1);
     let width = length.div_ceil(parts).next_multiple_of(16);
-    spread(engine, (call, action), [outer * parts, rows, width], &|call, index, rows| {
-        let (index, first) = (index / parts, index % parts * width);
-        let (a, b) = (input(&call.a, index), call.b.as_ref().map(|b| input(b, index)));
-        // SAFETY: this is the output, and each part of a row belongs to one task.
-        let out = unsafe { output(&call.out, index) };
-        let columns = first..length.min(first + width);
-        engine.kernels.elementwise(&core::Elementwise { function, a, b, out }, rows, columns);
-    });
-    named(engine, name, &call.out)
+    let threads =
+        spread(engine, (call, action), [outer * parts, rows, width], &|call, index, rows| {
+            let (index, first) = (index / parts, index % parts * width);
+            let (a, b) = (input(&call.a, index), call.b.as_ref().map(|b| input(b, index)));
+            // SAFETY: this is the output, and each part of a row belongs to one task.
+            let out = unsafe { output(&call.out, index) };
+            let columns = first..length.min(first + width);
+            engine.kernels.elementwise(&core::Elementwise { function, a, b, out }, rows, columns);
+        });
+    named(engine, threads, name, &call.out)
 }
 
 pub(in crate::backend::cpu) fn rotate(engine: Engine, call: &Rotate, action: Action) -> Report {
     let [batch, tokens, heads, size] = call.first.x.shape;
     let heads = heads + call.second.map_or(0, |second| second.x.shape[2]);
-    spread(engine, (call, action), [batch, tokens, heads * size], &|call, index, tokens| {
-        let both =
-            [&call.first, call.second.as_ref().unwrap_or(&call.first)].map(|Turned { x, out }| {
-                // SAFETY: this is an output, and each token belongs to one task.
-                ((x.first != out.first).then(|| input(x, index)), unsafe { output(out, index) })
+    let threads =
+        spread(engine, (call, action), [batch, tokens, heads * size], &|call, index, tokens| {
+            let both = [&call.first, call.second.as_ref().unwrap_or(&call.first)].map(
+                |Turned { x, out }| {
+                    // SAFETY: this is an output, and each token belongs to one task.
+                    ((x.first != out.first).then(|| input(x, index)), unsafe { output(out, index) })
+                },
+            );
+            let mut tokens = tokens.map(|token| {
+                let position = call.positions.at([0, 0, index, token]);
+                // SAFETY: there is a position of this type for each token.
+                let position = unsafe {
+                    match call.positions.dtype {
+                        DType::I32 => i64::from(*position.cast::<i32>()),
+                        _ => *position.cast::<i64>(),
+                    }
+                };
+                (token, position)
             });
-        let mut tokens = tokens.map(|token| {
-            let position = call.positions.at([0, 0, index, token]);
-            // SAFETY: there is a position of this type for each token.
-            let position = unsafe {
-                match call.positions.dtype {
-                    DType::I32 => i64::from(*position.cast::<i32>()),
-                    _ => *position.cast::<i64>(),
-                }
-            };
-            (token, position)
+            let tensors = &both[..1 + usize::from(call.second.is_some())];
+            engine.kernels.rotate(&cache::rope(&call.rope), tensors, &mut tokens);
         });
-        let tensors = &both[..1 + usize::from(call.second.is_some())];
-        engine.kernels.rotate(&cache::rope(&call.rope), tensors, &mut tokens);
-    });
-    named(engine, "rope", &call.first.x)
+    named(engine, threads, "rope", &call.first.x)
 }
 
 /// Calls `work` with each index below `outer` and ranges that cover its `rows`, each of `length` elements.
+/// Returns the threads that it takes.
 fn spread<Call>(
     engine: Engine,
     (call, action): (&Call, Action),
     [outer, rows, length]: [usize; 3],
     work: &(dyn Fn(&Call, usize, Range<usize>) + Sync),
-) {
-    if action == Action::Prepare {
-        return;
-    }
-    let step = TASK_ELEMENTS.div_ceil(length);
+) -> usize {
+    let step = TASK_ELEMENTS.div_ceil(length.max(1));
     let steps = rows.div_ceil(step);
     let elements = (outer * rows) as f64 * length as f64;
     let load = Load { tasks: outer * steps, work: elements * WORK_PER_ELEMENT };
+    let threads = load.threads(engine.threads);
+    if action == Action::Prepare {
+        return threads;
+    }
     let tasks = Tasks::new(load);
     // SAFETY: the call's memory is on the host, and no thread outlives this function.
     let call = unsafe { Shared::new(call) };
-    pool::run(engine.manner, load.threads(engine.threads), &|_| {
+    pool::run(engine.manner, threads, &|_| {
         for task in tasks.claim() {
             let first = task % steps * step;
             work(*call, task / steps, first..rows.min(first + step));
         }
     });
+    threads
 }
 
 /// The first axis, the rows under each of its indices, and their length.
@@ -148,6 +155,7 @@ unsafe fn output(operand: &Operand, index: usize) -> TensorMut<'_> {
     unsafe { part(operand, index).output() }
 }
 
-fn named(engine: Engine, operation: &'static str, first: &Operand) -> Report {
-    report(engine.kernels.family(), first.dtype, Kernel::Rows(operation), 0)
+fn named(engine: Engine, threads: usize, operation: &'static str, first: &Operand) -> Report {
+    let footprint = Footprint { threads, tile_bytes: 0, scratch_bytes: 0 };
+    report(engine, first.dtype, Kernel::Rows(operation), footprint)
 }

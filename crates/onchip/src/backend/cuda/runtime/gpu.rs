@@ -48,7 +48,7 @@ pub(super) struct Allocation(pub u64, pub sys::CUstream);
 pub(crate) struct Function {
     pub(super) handle: sys::CUfunction,
     pub(super) threads: u32,
-    pub(super) shared_bytes: u32,
+    pub shared_bytes: u32,
     pub(super) starts_early: bool,
     pub(super) cluster: u32,
 }

@@ -2,9 +2,11 @@
 
 mod counters;
 mod driver;
+mod energy;
 mod gpu;
 mod graph;
 mod memory;
+mod occupancy;
 mod pins;
 mod stream;
 mod tensor_map;

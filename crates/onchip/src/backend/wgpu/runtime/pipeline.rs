@@ -9,7 +9,7 @@ use super::gpu::{Gpu, ready};
 use crate::backend::disk::{Kind, Slot};
 use crate::backend::wgpu::shader::Shader;
 use crate::error::{Result, error};
-use crate::spec::{KernelInfo, Report};
+use crate::spec::{KernelInfo, Occupancy, Report};
 
 pub(super) struct Compiled {
     pub pipeline: ComputePipeline,
@@ -67,11 +67,8 @@ impl Gpu {
             }
             Ok(Arc::new(compiled))
         })?;
-        let info = KernelInfo {
-            name: shader.label(),
-            family: shader.tier.name,
-            shared_bytes: Some(shader.workgroup_bytes),
-        };
+        let info = KernelInfo::new(shader.label(), shader.tier.name, Some(shader.workgroup_bytes))
+            .occupying(Occupancy { threads: shader.threads, blocks: None, fraction: None });
         Ok(Pipeline { shader, info: Arc::new(info), compiled })
     }
 
