@@ -32,5 +32,5 @@ pub use error::{Error, Result};
 pub use hub::{Hub, Progress};
 pub use model::{Model, WeightType};
 pub use sample::Sampler;
-pub use session::{Session, SessionOptions};
+pub use session::{SavedText, Session, SessionOptions};
 pub use text::{ChatTemplate, Message, TextStream, Tokenizer};

@@ -2,14 +2,16 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use onchip_llm::{Model, Sampler, Session, TextStream};
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::json;
 
+use super::allowance::{Allowance, AllowanceArgs, Spent};
 use super::model::{self, ModelArgs};
 use super::prompt::{Prompt, PromptArgs};
+use super::storage::{self, StorageArgs};
 use crate::common::{Error, Printer, Result, Verdict, file, note};
 
 #[derive(clap::Args)]
@@ -36,6 +38,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
     #[command(flatten)]
+    storage: StorageArgs,
+    #[command(flatten)]
+    allowance: AllowanceArgs,
+    #[command(flatten)]
     model: ModelArgs,
 }
 
@@ -46,6 +52,7 @@ struct Answer {
     /// Kept only for `--logits`.
     logits: Vec<u8>,
     has_ended: bool,
+    spent: Option<Spent>,
     /// Until the first new token, and from there to the last.
     prefill: Duration,
     decode: Duration,
@@ -54,8 +61,10 @@ struct Answer {
 pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     let (sampler, seed) = sampler(args)?;
     let text = args.prompt.text()?;
-    args.logits.as_deref().map(check_logits_path).transpose()?;
+    args.logits.as_deref().map(|path| check_logits_path(path, &args.storage)).transpose()?;
+    let saved = args.storage.open()?;
     let device = args.model.device.open()?;
+    args.allowance.check(&device)?;
     let folder = args.model.folder()?;
     let context = model::config(&folder)?.context();
     let prompt = args.prompt.encode(text, &folder)?;
@@ -71,7 +80,12 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     let model = Model::load(&device, &folder, args.model.weights)?;
     // The last new token is never fed back, so it takes no room.
     let most = args.max_tokens.min(context - length + 1);
-    let mut session = args.model.session(&model, length + most.saturating_sub(1))?;
+    let capacity = length + most.saturating_sub(1);
+    let mut session = match args.storage.spill() {
+        Some(spill) => args.model.session_within(&model, capacity, &spill)?,
+        None => args.model.session(&model, capacity)?,
+    };
+    let mut reuse = storage::restore(&mut session, saved, &prompt.tokens)?;
     let ends = model.config().end_tokens().iter().copied().chain(prompt.end_of_turn);
     let ends: Vec<_> = ends.filter(|_| !args.ignore_eos).collect();
     let mut generator = Generator {
@@ -79,29 +93,47 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         sampler,
         ends: &ends,
         keep_logits: args.logits.is_some(),
+        fills_cache: args.storage.prompt_cache.is_some(),
+        allowance: args.allowance.start(&device),
         printer,
     };
     let answer = generator.run(&prompt, most)?;
+    let (time, joules) = (generator.allowance.elapsed(), generator.allowance.joules());
+    // Over a shorter time, a counter may not have moved at all.
+    let joules = joules.filter(|&joules| joules > 0.0);
     if let Some(path) = &args.logits {
         save_logits(path, &answer, model.config().vocabulary())?;
     }
+    // The answer is still printed if this fails.
+    let saving = args.storage.save(&mut session, &mut reuse).map(|()| Verdict::Success);
 
     let count = answer.tokens.len();
-    let (stop, reason) = match count {
+    let (stop, reason) = match answer.spent {
         _ if answer.has_ended => ("end", ""),
-        _ if count == args.max_tokens => ("max_tokens", "; stopped by --max-tokens"),
-        _ if count == most => ("context", "; stopped because the model's context is full"),
-        _ => return Ok(Verdict::Success),
+        Some(Spent::Time) => ("time_budget", "; stopped by --time-budget"),
+        Some(Spent::Energy) => ("energy_budget", "; stopped by --energy-budget"),
+        None if count == args.max_tokens => ("max_tokens", "; stopped by --max-tokens"),
+        None if count == most => ("context", "; stopped because the model's context is full"),
+        None => return saving,
     };
-    let prefill = (count > 0).then(|| length as f64 / answer.prefill.as_secs_f64());
+    let prefill =
+        (count > 0).then(|| (length - reuse.tokens) as f64 / answer.prefill.as_secs_f64());
     let decode = (count > 1).then(|| (count - 1) as f64 / answer.decode.as_secs_f64());
+    let (lines, [prompt_cache, memory]) = args.storage.describe(&session, &reuse);
     if !printer.is_json() {
         let [prefill, decode] = [prefill, decode]
             .map(|rate| rate.map(|rate| format!(" ({rate:.1}/s)")).unwrap_or_default());
+        let reused = if reuse.tokens > 0 {
+            format!(", {} of them cached,", reuse.tokens)
+        } else {
+            String::new()
+        };
+        let energy = joules.map(|joules| format!(", which used {joules:.1} J")).unwrap_or_default();
         note(format_args!(
-            "{length} prompt tokens{prefill} and {count} new{decode} on {}{reason}",
+            "{length} prompt tokens{prefill}{reused} and {count} new{decode} on {}{energy}{reason}",
             device.id()
         ));
+        lines.iter().for_each(note);
     }
     let json = json!({
         "text": prompt.tokenizer.is_some().then_some(answer.text),
@@ -109,12 +141,16 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         "prompt_tokens": prompt.tokens,
         "stop": stop,
         "seed": seed,
+        "seconds": time.as_secs_f64(),
+        "joules": joules,
         "prefill_tokens_per_s": prefill,
         "decode_tokens_per_s": decode,
         "recorded": session.is_recorded(),
+        "prompt_cache": prompt_cache,
+        "memory": memory,
     });
     printer.result("", &args.model.json(&model, &session, json))?;
-    Ok(Verdict::Success)
+    saving
 }
 
 /// Also gives the seed, if anything is drawn.
@@ -134,6 +170,9 @@ struct Generator<'a, 'm> {
     sampler: Sampler,
     ends: &'a [u32],
     keep_logits: bool,
+    /// Whether the prompt is fed even if no new token is wanted.
+    fills_cache: bool,
+    allowance: Allowance,
     printer: Printer,
 }
 
@@ -144,15 +183,29 @@ impl Generator<'_, '_> {
         let earlier = if prompt.is_chat { &[] } else { &prompt.tokens[..] };
         let mut stream =
             prompt.tokenizer.as_ref().map(|tokenizer| TextStream::new(tokenizer, earlier));
-        let (mut answer, start) = (Answer::default(), Instant::now());
-        while answer.tokens.len() < most && !answer.has_ended {
-            let last = answer.tokens.last();
-            let logits = self.session.feed(last.map_or(&prompt.tokens, std::slice::from_ref))?;
-            let (token, is_first) = (self.sampler.sample(logits)?, last.is_none());
-            if is_first {
-                answer.prefill = start.elapsed();
+        let mut answer = Answer::default();
+        while !answer.has_ended {
+            let unfed = match prompt.tokens.get(self.session.length()..) {
+                Some(rest @ [_, ..]) if most > 0 || self.fills_cache => rest,
+                _ if answer.tokens.len() == most => break,
+                _ => &answer.tokens[answer.tokens.len() - 1..],
+            };
+            // A long prompt can be stopped between its chunks.
+            let step = if self.allowance.is_limited() { self.session.chunk() } else { usize::MAX };
+            let step = &unfed[..unfed.len().min(step)];
+            answer.spent = self.allowance.ask(step.len());
+            if answer.spent.is_some() {
+                break;
             }
-            answer.decode = start.elapsed() - answer.prefill;
+            let logits = self.session.feed(step)?;
+            if step.len() < unfed.len() || most == 0 {
+                continue;
+            }
+            let (token, is_first) = (self.sampler.sample(logits)?, answer.tokens.is_empty());
+            if is_first {
+                answer.prefill = self.allowance.elapsed();
+            }
+            answer.decode = self.allowance.elapsed() - answer.prefill;
             if self.keep_logits {
                 answer.logits.extend(logits.iter().flat_map(|logit| logit.to_le_bytes()));
             }
@@ -175,8 +228,12 @@ impl Generator<'_, '_> {
     }
 }
 
-/// A slip of the hand must not put logits in the place of weights.
-fn check_logits_path(path: &Path) -> Result<()> {
+/// A slip of the hand must not put logits in the place of weights, or of the prompt cache.
+fn check_logits_path(path: &Path, storage: &StorageArgs) -> Result<()> {
+    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    if storage.prompt_cache.as_deref().is_some_and(|cache| real(cache) == real(path)) {
+        return Err(Error::input("--logits and --prompt-cache name one file; give each its own"));
+    }
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if path.exists() && name.starts_with("model") && path.with_file_name("config.json").exists() {
         return Err(Error::input(format!(

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use indicatif::DecimalBytes;
-use onchip::KvFormat;
+use onchip::{KvFormat, SpillOptions};
 use onchip_llm::{Config, Hub, Model, Progress, Session, SessionOptions, WeightType};
 use serde_json::{Value, json};
 
@@ -44,12 +44,25 @@ impl ModelArgs {
     }
 
     pub fn session<'m>(&self, model: &'m Model, capacity: usize) -> Result<Session<'m>> {
+        Ok(Session::new(model, &self.options(capacity))?)
+    }
+
+    pub fn session_within<'m>(
+        &self,
+        model: &'m Model,
+        capacity: usize,
+        spill: &SpillOptions,
+    ) -> Result<Session<'m>> {
+        Session::with_budget(model, &self.options(capacity), spill)
+            .map_err(|error| Error::from(error).about("--memory-budget"))
+    }
+
+    fn options(&self, capacity: usize) -> SessionOptions {
         let options = self
             .kv_format
             .into_iter()
             .fold(SessionOptions::new(capacity), SessionOptions::kv_format);
-        let options = self.chunk.map_or(options, |chunk| options.chunk(chunk.get()));
-        Ok(Session::new(model, &options)?)
+        self.chunk.map_or(options, |chunk| options.chunk(chunk.get()))
     }
 
     /// The type of the weights, by its own name if they are as stored.
@@ -64,6 +77,7 @@ impl ModelArgs {
     pub fn json(&self, model: &Model, session: &Session<'_>, mut own: Value) -> Value {
         own["device"] = json!(model.device().id().to_string());
         own["device_name"] = json!(model.device().info().name);
+        own["power"] = json!(self.device.power.to_string());
         own["weights"] = json!(self.weights_name(model));
         own["activations"] = json!(model.activation_dtype().name());
         own["kv_format"] = json!(session.kv_format().name());

@@ -57,6 +57,9 @@ pub(super) fn model(
         head,
         dtype,
         activation_dtype,
+        weights,
+        files: Vec::new(),
+        fingerprint: Default::default(),
     })
 }
 

@@ -1,11 +1,14 @@
 //! A model's weights, on a device.
 
+mod fingerprint;
 mod load;
 mod projection;
 
 use std::fmt;
+use std::fs::File;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
 use onchip::{Buffer, DType, Device, WeightFormat};
 
@@ -62,8 +65,12 @@ pub struct Model {
     pub(crate) layers: Vec<Layer>,
     pub(crate) norm: Buffer,
     pub(crate) head: Projection,
+    pub(crate) weights: WeightType,
     dtype: DType,
     activation_dtype: DType,
+    /// Those that the weights came from, still at their starts. They stay the same if others take their names.
+    files: Vec<File>,
+    fingerprint: OnceLock<Result<u64>>,
 }
 
 pub(crate) struct Layer {
@@ -93,7 +100,7 @@ impl Model {
         let (config, mut checkpoint) = (Config::read(folder)?, Checkpoint::open(folder)?);
         let model = load::model(device, config, &mut checkpoint, weights)?;
         checkpoint.check_all_taken()?;
-        Ok(model)
+        Ok(Self { files: checkpoint.into_files(), ..model })
     }
 
     /// A model of this shape with random weights, for timing. They have the type that the config names, or

@@ -1,25 +1,26 @@
 //! One text on its way through a model.
 
 mod activations;
+mod cache;
 mod pass;
 mod profile;
+mod saved;
 
 use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use onchip::{KvCache, KvCacheOptions, KvFormat, Recording, SequenceId, View};
+use onchip::{KvCacheOptions, KvFormat, Recording, SpillOptions, SpillingKvCache, View};
 
 use crate::error::{Error, Result, ensure};
 use crate::model::Model;
 use crate::sample::likeliest;
 use crate::weights::{convert, size_of_element};
 use activations::{Activations, LOGIT_ROWS, Scratch};
+use cache::Cache;
 use pass::Pass;
 use profile::Profile;
-
-/// One text shares its pages with no other, so they may as well be the largest.
-const PAGE_SIZE: usize = 256;
+pub use saved::SavedText;
 
 /// How much memory a [`Session`] takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,8 +53,7 @@ pub struct Session<'m> {
     /// The pass for one token.
     recording: Option<Recording>,
     pass: Pass<'m>,
-    sequence: SequenceId,
-    length: usize,
+    tokens: Vec<u32>,
     options: SessionOptions,
     /// What goes to the device, and what comes back. The first is f32 only to be aligned for any type.
     embeddings: Vec<f32>,
@@ -63,6 +63,24 @@ pub struct Session<'m> {
 impl<'m> Session<'m> {
     /// Allocates the cache and the activations.
     pub fn new(model: &'m Model, options: &SessionOptions) -> Result<Self> {
+        Self::start(model, options, None)
+    }
+
+    /// As [`new`](Self::new), with the cache held to a memory budget. If it could outgrow that, its earlier
+    /// tokens [spill to disk](SpillingKvCache). Weights and activations are outside the budget.
+    pub fn with_budget(
+        model: &'m Model,
+        options: &SessionOptions,
+        spill: &SpillOptions,
+    ) -> Result<Self> {
+        Self::start(model, options, Some(spill))
+    }
+
+    fn start(
+        model: &'m Model,
+        options: &SessionOptions,
+        spill: Option<&SpillOptions>,
+    ) -> Result<Self> {
         let (Model { device, config, .. }, SessionOptions { capacity, chunk, kv_format }) =
             (model, *options);
         ensure!(
@@ -75,17 +93,14 @@ impl<'m> Session<'m> {
         let chunk = chunk.min(capacity);
         let format = kv_format.or(KvFormat::of(model.dtype())).unwrap_or(KvFormat::F32);
         let shape = KvCacheOptions::new(format, config.kv_heads, config.head_dim);
-        let shape = shape.layers(config.layers()).page_size(PAGE_SIZE);
-        let mut cache =
-            KvCache::new(device, &shape, capacity.div_ceil(PAGE_SIZE)).map_err(|error| {
-                Error::from(error).about(format_args!("a cache for {capacity} tokens"))
-            })?;
+        let cache = Cache::new(device, shape.layers(config.layers()), capacity, spill).map_err(
+            |error| Error::from(error).about(format_args!("a cache for {capacity} tokens")),
+        )?;
         let (x, scratch) = (Activations::new(model, chunk)?, Scratch::new(device)?);
         Ok(Self {
             recording: None,
-            sequence: cache.add_sequence(),
             pass: Pass { model, cache, x, scratch, profile: Profile::new(false) },
-            length: 0,
+            tokens: Vec::new(),
             options: options.chunk(chunk),
             embeddings: Vec::new(),
             logits: Vec::new(),
@@ -127,14 +142,38 @@ impl<'m> Session<'m> {
 
     /// Keeps the text's first `length` tokens.
     pub fn truncate(&mut self, length: usize) -> Result<()> {
-        self.pass.cache.truncate(self.sequence, length)?;
-        self.length = length;
+        ensure!(
+            length <= self.length(),
+            InvalidInput,
+            "cannot truncate the text to {length} tokens; it has only {}",
+            self.length()
+        );
+        self.pass.cache.truncate(&self.pass.model.device, length)?;
+        self.tokens.truncate(length);
         Ok(())
     }
 
     /// How many tokens the text has.
     pub fn length(&self) -> usize {
-        self.length
+        self.tokens.len()
+    }
+
+    /// The text.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// The most tokens that go through the layers together.
+    pub fn chunk(&self) -> usize {
+        self.options.chunk
+    }
+
+    /// The cache, if it is one that spills.
+    pub fn spilling_cache(&self) -> Option<&SpillingKvCache> {
+        match &self.pass.cache {
+            Cache::Spilling(cache) => Some(cache),
+            Cache::Paged(..) => None,
+        }
     }
 
     /// How its keys and values are stored.
@@ -168,21 +207,21 @@ impl<'m> Session<'m> {
     ) -> Result<()> {
         self.check(tokens)?;
         self.pass.profile.resume();
-        let start = self.length;
+        let start = self.length();
         for chunk in tokens.chunks(self.options.chunk) {
-            let end = self.length + chunk.len() - start;
+            let end = self.length() + chunk.len() - start;
             if let Err(error) = self.embed(chunk).and_then(|()| run(self, chunk, end)) {
                 self.truncate(start)?;
                 return Err(error);
             }
-            self.length += chunk.len();
+            self.tokens.extend(chunk);
         }
         Ok(())
     }
 
     fn check(&self, tokens: &[u32]) -> Result<()> {
         let (vocabulary, room) =
-            (self.pass.model.config.vocabulary, self.options.capacity - self.length);
+            (self.pass.model.config.vocabulary, self.options.capacity - self.length());
         ensure!(!tokens.is_empty(), InvalidInput, "there are no tokens; give at least one");
         ensure!(
             tokens.len() <= room,
@@ -203,7 +242,7 @@ impl<'m> Session<'m> {
     fn embed(&mut self, tokens: &[u32]) -> Result<()> {
         let (Model { device, embeddings: table, .. }, dtype) =
             (self.pass.model, self.pass.model.activation_dtype());
-        self.pass.cache.reserve(device, &[self.sequence], tokens.len())?;
+        self.pass.cache.reserve(device, tokens.len())?;
         let row_bytes = table.columns * size_of_element(dtype);
         self.embeddings.resize(tokens.len() * table.columns, 0.0);
         let bytes = &mut bytemuck::cast_slice_mut(&mut self.embeddings)[..tokens.len() * row_bytes];
@@ -220,7 +259,8 @@ impl<'m> Session<'m> {
     fn decode(&mut self) -> Result<()> {
         let (device, pass) = (&self.pass.model.device, &mut self.pass);
         let run = |pass: &mut Pass<'_>| pass.layers(1, 1).and_then(|()| pass.logits(&(0..1)));
-        if !device.can_record() || pass.profile.is_on() {
+        if !device.can_record() || pass.profile.is_on() || matches!(pass.cache, Cache::Spilling(_))
+        {
             return run(pass);
         }
         if let Some(recording) = &self.recording {
@@ -252,6 +292,6 @@ fn log_probability(logits: &[f32], token: u32) -> Result<f64> {
 
 impl fmt::Debug for Session<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Session({} of {} tokens)", self.length, self.options.capacity)
+        write!(f, "Session({} of {} tokens)", self.length(), self.options.capacity)
     }
 }

@@ -1,10 +1,12 @@
-//! The transformer itself. Every call here only launches kernels, so a GPU can record a whole pass.
+//! The transformer itself. Unless the cache spills, every call only launches kernels, so a GPU can record a
+//! whole pass.
 
 use std::ops::Range;
 
-use onchip::{Buffer, Device, Elementwise, KvCache, OutputsMut, RmsNorm, View, ViewMut};
+use onchip::{Buffer, Device, Elementwise, RmsNorm, View, ViewMut};
 
 use super::activations::{Activations, Scratch};
+use super::cache::Cache;
 use super::profile::Profile;
 use crate::config::Config;
 use crate::error::Result;
@@ -13,7 +15,7 @@ use crate::model::{Layer, Model, Projection};
 /// A model, and all that a pass through it changes.
 pub(super) struct Pass<'m> {
     pub model: &'m Model,
-    pub cache: KvCache,
+    pub cache: Cache,
     pub x: Activations,
     pub scratch: Scratch,
     pub profile: Profile,
@@ -95,7 +97,7 @@ impl Pass<'_> {
             self.profile.charge(device, "norm")?;
         }
         // The cache turns the keys as it stores them, and attention turns the queries as it reads them.
-        self.cache.write(device, index, k, v, Some(&config.rope))?;
+        self.cache.write(device, index, [k, v], &config.rope)?;
         self.charge("cache")
     }
 
@@ -104,16 +106,14 @@ impl Pass<'_> {
         let queries = if layer.head_norms.is_some() { &x.normed_q } else { &x.qvk };
         let q = queries.heads(rows, 0..config.heads, config.head_dim)?;
         let earlier_keys = config.windows[index].map(|window| window - 1);
-        let attention = self
-            .cache
-            .attention(index, q)?
-            .causal(true)
-            .window(earlier_keys, None)
-            .rope(&config.rope);
-        let out = OutputsMut::new(x.attended.heads_mut(rows, config.head_dim)?);
-        let scratch =
-            self.scratch.lend(device, attention.prepare(device, &out)?.scratch_bytes())?;
-        attention.run_into(device, out.scratch(scratch))?;
+        let out = x.attended.heads_mut(rows, config.head_dim)?;
+        self.cache.attend(
+            device,
+            index,
+            (q, &config.rope, earlier_keys),
+            out,
+            &mut self.scratch,
+        )?;
         self.profile.charge(device, "attention")?;
 
         project(

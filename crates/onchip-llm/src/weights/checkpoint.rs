@@ -20,6 +20,7 @@ use crate::files::{self, WEIGHTS, WEIGHTS_INDEX};
 pub struct Checkpoint {
     folder: PathBuf,
     entries: BTreeMap<String, Entry>,
+    files: Vec<File>,
 }
 
 struct Entry {
@@ -44,7 +45,8 @@ impl Checkpoint {
                 ));
             }
         };
-        let mut checkpoint = Self { folder: folder.into(), entries: BTreeMap::new() };
+        let mut checkpoint =
+            Self { folder: folder.into(), entries: BTreeMap::new(), files: Vec::new() };
         names.iter().try_for_each(|name| checkpoint.add_file(&folder.join(name)))?;
         Ok(checkpoint)
     }
@@ -62,13 +64,19 @@ impl Checkpoint {
         }
     }
 
+    /// In the order of their names.
+    pub fn into_files(self) -> Vec<File> {
+        self.files
+    }
+
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let name = path.display();
         ensure!(path.is_file(), Io, "{name} is missing; download it");
+        let file = File::open(path).map_err(|cause| Error::unreadable(path, &cause))?;
         // SAFETY: nothing changes a model's files while it is in use, as `Model::load` requires. The Hub's
         // clients only ever rename finished files into place.
-        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.map_err(|cause| Error::unreadable(path, &cause))?;
+        let map = unsafe { Mmap::map(&file) }.map_err(|cause| Error::unreadable(path, &cause))?;
+        self.files.push(file);
         files::refuse_lfs_pointer(path, &map)?;
         let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|cause| match cause {
             SafeTensorError::HeaderTooSmall

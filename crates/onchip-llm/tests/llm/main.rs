@@ -7,6 +7,7 @@ mod hub;
 #[cfg(feature = "hub")]
 mod mock_hub;
 mod sample;
+mod saved;
 mod session;
 mod support;
 mod text;
