@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from . import _native, kernel_cache, plan
 from ._append import append_kv
 from ._attention import attention
-from ._devices import DeviceInfo, device_options, devices, set_num_threads
+from ._devices import DeviceInfo, device_options, devices, energy_meter, set_num_threads
 from ._errors import UnsupportedError
 from ._kernels import last_report, warm
 from ._kv_cache import KvCache, KvStep
+from ._kv_file import KvFile
 from ._layers import (
     QuantizedWeights,
     add,
@@ -30,27 +31,37 @@ from ._layers import (
     swiglu,
 )
 from ._merge import merge
-from ._native import Report, SequenceId
+from ._native import EnergyMeter, MemoryPlan, Occupancy, Report, SequenceId
 from ._quantized import QuantizedKv
 from ._rope import Rope
+from ._saved import SavedKv, SaveReport
+from ._spilling import SpillingKvCache
 
 __version__: str = _native.VERSION
 
 __all__ = [
     "DeviceInfo",
+    "EnergyMeter",
     "KvCache",
+    "KvFile",
     "KvStep",
+    "MemoryPlan",
+    "Occupancy",
     "QuantizedKv",
     "QuantizedWeights",
     "Report",
     "Rope",
+    "SaveReport",
+    "SavedKv",
     "SequenceId",
+    "SpillingKvCache",
     "UnsupportedError",
     "add",
     "append_kv",
     "attention",
     "device_options",
     "devices",
+    "energy_meter",
     "kernel_cache",
     "last_report",
     "layer_norm",

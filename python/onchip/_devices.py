@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from . import _native
 from ._arrays.base import HOST, place
@@ -42,6 +42,9 @@ class Limits(NamedTuple):
     family: str | None = None
     shared_memory_limit: int | None = None
     memory_reuse: bool = True
+    power: str = "balanced"
+    memory_budget: int | None = None
+    measure: bool = False
 
 
 NO_LIMITS = Limits()
@@ -62,10 +65,10 @@ def open_device(which: int | str, limits: Limits) -> _native.Device:
         find_nvrtc()
     # Every name of a device shares its threads and loaded kernels, and a GPU uses no threads.
     if isinstance(which, str):
-        return open_device(_native.Device(which, *limits).location, limits)
+        return open_device(_native.Device(which, limits).location, limits)
     if which != HOST and limits.threads is not None:
         return open_device(which, limits._replace(threads=None))
-    return _native.Device(place(which), *limits)
+    return _native.Device(place(which), limits)
 
 
 def find_nvrtc() -> None:
@@ -82,16 +85,25 @@ def _search_for_nvrtc(root: str) -> None:
 
 def devices() -> list[DeviceInfo]:
     """Lists the CPU and every GPU that a driver reports."""
-    limits = Limits(threads=current_limits().threads)
+    threads, power = current_limits().threads, current_limits().power
     found = []
     for name in _native.detect():
         try:
+            limits = Limits(threads=threads, power=power) if name == "cpu" else NO_LIMITS
             fields = open_device(name, limits).info()
         except RuntimeError as error:
             found.append(DeviceInfo(id=name, problem=str(error)))
         else:
             found.append(DeviceInfo(id=name, families=tuple(fields.pop("families")), **fields))
     return found
+
+
+def energy_meter(device: Any = "cpu") -> _native.EnergyMeter | None:
+    """Starts to count the energy of a processor or a card, for all programs together.
+
+    It gives None where there is no counter that this process may read: RAPL, hwmon or NVML.
+    """
+    return _native.energy_meter(open_device(str(device), NO_LIMITS))
 
 
 def set_num_threads(threads: int | None) -> None:
@@ -107,6 +119,9 @@ def device_options(
     family: str | None = None,
     shared_memory_limit: int | None = None,
     memory_reuse: bool | None = None,
+    power: Literal["saver", "balanced", "performance"] | None = None,
+    memory_budget: int | None = None,
+    measure: bool | None = None,
 ) -> Iterator[None]:
     """Limits the calls that this thread makes inside a ``with`` block, and their backward passes.
 
@@ -118,6 +133,11 @@ def device_options(
         shared_memory_limit: Plans GPU kernels as if a block could have only this many bytes.
         memory_reuse: False stops a GPU kernel's buffers from sharing memory, which rules the
             planner out as the cause of a fault.
+        power: Which cores a CPU uses, and how its threads wait. A GPU refuses all but "balanced".
+        memory_budget: Holds the working memory of each pass of attention on a CPU to so many bytes.
+            That is all it allocates beside its results. `Report.memory` tells what was chosen.
+        measure: Times each call for `Report.seconds`. A GPU then has its L2 cache flushed before
+            each call and is waited for after it, so no graph can be captured.
     """
     limits = current_limits()
     if threads is not None:
@@ -131,6 +151,14 @@ def device_options(
         limits = limits._replace(shared_memory_limit=size)
     if memory_reuse is not None:
         limits = limits._replace(memory_reuse=flag("memory_reuse", memory_reuse))
+    if power is not None:
+        if not isinstance(power, str) or power not in ("saver", "balanced", "performance"):
+            raise ValueError(f"power is {power!r}; give 'saver', 'balanced' or 'performance'")
+        limits = limits._replace(power=power)
+    if memory_budget is not None:
+        limits = limits._replace(memory_budget=whole_number("memory_budget", memory_budget, 0))
+    if measure is not None:
+        limits = limits._replace(measure=flag("measure", measure))
     with use_limits(limits):
         yield
 

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import _native, _serving, _streams
 from ._arrays import library_of, require
-from ._arrays.base import HOST, LOCATION, Library, Raw, place
+from ._arrays.base import Library
 from ._attention import attention
-from ._calls import Queue
 from ._devices import current_limits, open_device
-from ._errors import UnsupportedError
 from ._native import SequenceId
 from ._options import format_name, whole_number
+from ._resident import Resident
 from ._rope import Rope, native_rope
+from ._saved import Codec, Path, SavedKv, SaveReport, opened_file, save_options
 
 Batch = SequenceId | Iterable[SequenceId]
 
 _OWN_KEYWORDS = frozenset(("page_table", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "device"))
 
 
-class KvCache:
+class KvCache(Resident):
     """The keys and values of many sequences, in pages that it owns and that forks share.
 
     It takes NumPy arrays and PyTorch tensors. A cache on a GPU works on PyTorch's current stream,
@@ -73,14 +71,9 @@ class KvCache:
         opened = open_device(str(device), current_limits())
         _streams.free_released()
         self._native = _native.KvCache(opened, format_name(format), sizes, longest)
-        self._location = opened.location
-        self._order = _streams.StreamOrder(self._location)
-        # Re-entrant, so that a finalizer that runs inside a call cannot hang it.
-        self._lock = threading.RLock()
+        super().__init__(opened.location, self._native)
         self._batch: list[SequenceId] = []
         self._step_number = 0
-        if self._location != HOST:
-            weakref.finalize(self, _streams.release, self._location, self._native).atexit = False
 
     def add_sequence(self) -> SequenceId:
         """Starts an empty sequence, which holds no page yet."""
@@ -154,16 +147,37 @@ class KvCache:
             self._begin(batch)
             return KvStep(self, self._step_number)
 
+    def save(
+        self, sequences: Batch, path: Path, *, codec: Codec = "lz4", metadata: bytes = b""
+    ) -> SaveReport:
+        """Writes sequences to a file, whole or not at all. What they share is written once.
+
+        It replaces an earlier cache or an empty file, but nothing else. `metadata` is up to 64 MiB
+        of the caller's own, such as the tokens and the model that they went through.
+
+        Raises:
+            OSError: The file cannot be written. Any earlier one is as it was.
+        """
+        batch, options = _batch(sequences), save_options(codec, metadata)
+        with self._lock:
+            return SaveReport(*self._native.save(self._queue(False), batch, path, options))
+
+    def restore(self, file: SavedKv | Path) -> list[SequenceId]:
+        """Adds a file's sequences, which share pages again, in the order in which they were saved.
+
+        Raises:
+            ValueError: The file is damaged, of another kind, or of a cache of another shape.
+            MemoryError: Too few pages are free.
+        """
+        saved = opened_file(file)
+        with self._lock:
+            return self._native.restore(self._queue(False), saved)
+
     @property
     def format(self) -> str:
         """How the tokens are stored."""
         with self._lock:
             return self._native.format
-
-    @property
-    def device(self) -> str:
-        """``cpu``, ``cuda:N`` or ``wgpu:N``."""
-        return place(self._location)
 
     @property
     def layers(self) -> int:
@@ -239,25 +253,6 @@ class KvCache:
         index = whole_number("layer", layer, 0)
         source = _serving.Layer(self._native, index, self._value_dim, self._queue_for)
         return attention(q, source, source, **options)
-
-    def _queue(self, staged: bool, scratch: Any = None) -> Queue:
-        return open_device(self._location, current_limits()), self._order.enter(), staged, scratch
-
-    def _queue_for(self, library: Library, first: Raw) -> Queue:
-        location = first[LOCATION]
-        if location == HOST:
-            return self._queue(self._location != HOST)
-        if location != self._location:
-            raise ValueError(
-                f"the arrays are on {place(location)}, but the cache is on {self.device}; "
-                "move them, or make the cache with that device"
-            )
-        if not library.differentiable:
-            raise UnsupportedError(
-                f"a KvCache cannot follow the streams of a {library.name}; "
-                "use PyTorch, or own the pages and call append_kv and attention"
-            )
-        return self._queue(False, lambda size: library.empty(first, (size,), "u8"))
 
 
 class KvStep:

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias, final
 
@@ -13,19 +14,14 @@ _Addressing: TypeAlias = tuple[_Raw | None, _Raw | None, _Raw | None]
 _Modifiers: TypeAlias = tuple[Rope | None, bool, bool, _Raw | None, _Raw | None, _Raw | None]
 _Tiles: TypeAlias = Sequence[int] | None
 _Parts: TypeAlias = tuple[bytes, bytes, bytes | None, float]
+_Limits: TypeAlias = tuple[int | None, str | None, int | None, bool, str, int | None, bool]
+_Path: TypeAlias = str | PathLike[str]
 
 VERSION: str
 
 @final
 class Device:
-    def __new__(
-        cls,
-        name: str,
-        threads: int | None,
-        family: str | None,
-        shared_memory_limit: int | None,
-        memory_reuse: bool,
-    ) -> Device: ...
+    def __new__(cls, name: str, limits: _Limits) -> Device: ...
     @property
     def location(self) -> int: ...
     def synchronize(self) -> None: ...
@@ -33,7 +29,7 @@ class Device:
 
 @final
 class Report:
-    """Which kernel served a call, and the memory that it took."""
+    """Which kernel served a call, what it took of the device and, if asked for, its time."""
 
     @property
     def kernel(self) -> str: ...
@@ -43,6 +39,44 @@ class Report:
     def shared_bytes(self) -> int | None: ...
     @property
     def scratch_bytes(self) -> int: ...
+    @property
+    def on_chip_bytes(self) -> int: ...
+    @property
+    def occupancy(self) -> Occupancy | None: ...
+    @property
+    def seconds(self) -> float | None: ...
+    @property
+    def memory(self) -> MemoryPlan | None: ...
+
+@final
+class Occupancy:
+    """How much of a device a kernel can keep at work."""
+
+    @property
+    def threads(self) -> int: ...
+    @property
+    def blocks(self) -> int | None: ...
+    @property
+    def fraction(self) -> float | None: ...
+
+@final
+class MemoryPlan:
+    """The working memory of a CPU call. It prints as the choice and its reason."""
+
+    @property
+    def strategy(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def full_bytes(self) -> int: ...
+    @property
+    def least_bytes(self) -> int: ...
+
+@final
+class EnergyMeter:
+    """Reads the energy that a device's hardware uses, for all programs together."""
+
+    def joules(self) -> float | None: ...
 
 @final
 class Array:
@@ -107,6 +141,10 @@ class KvCache:
         modifiers: _Modifiers,
         results: tuple[_Raw, _Raw | None],
     ) -> Report: ...
+    def save(
+        self, queue: _Queue, batch: Sequence[SequenceId], path: _Path, options: tuple[str, bytes]
+    ) -> tuple[int, int]: ...
+    def restore(self, queue: _Queue, saved: SavedKv) -> list[SequenceId]: ...
     @property
     def has_step(self) -> bool: ...
     @property
@@ -117,6 +155,54 @@ class KvCache:
     def free_pages(self) -> int: ...
     @property
     def nbytes(self) -> int: ...
+
+@final
+class SavedKv:
+    def __new__(cls, path: _Path, tokens: int) -> SavedKv: ...
+    def describe(self) -> tuple[str, list[int], list[int], bytes]: ...
+    def pages(self, page_size: int) -> int: ...
+
+@final
+class SpillingKvCache:
+    def __new__(
+        cls,
+        device: Device,
+        format: str,
+        sizes: Sequence[int],
+        max_length: int | None,
+        spill: tuple[int, str, _Path | None],
+    ) -> SpillingKvCache: ...
+    def append(
+        self, queue: _Queue, layer: int, new: tuple[_Raw, _Raw], rope: Rope | None
+    ) -> None: ...
+    def attention(
+        self,
+        queue: _Queue,
+        layer: int,
+        q: _Raw,
+        scores: tuple[int | None, float | None, float | None],
+        rope: Rope | None,
+        out: _Raw,
+    ) -> None: ...
+    def truncate(self, queue: _Queue, length: int) -> None: ...
+    def save(self, queue: _Queue, path: _Path, options: tuple[str, bytes]) -> tuple[int, int]: ...
+    def restore(self, queue: _Queue, saved: SavedKv) -> None: ...
+    def figures(self) -> tuple[int, int, int, int]: ...
+
+@final
+class KvFile:
+    def __new__(
+        cls, path: _Path, format: str, k: tuple[int, Sequence[int]], v: tuple[int, Sequence[int]]
+    ) -> KvFile: ...
+    def serve(
+        self,
+        queue: _Queue,
+        inputs: tuple[_Raw, int],
+        extras: Sequence[_Raw | None] | None,
+        options: _Options,
+        modifiers: _Modifiers,
+        results: tuple[_Raw, _Raw | None],
+    ) -> Report: ...
 
 @final
 class PackedWeights:
@@ -192,6 +278,7 @@ def add_search_root(root: str) -> None: ...
 def cache_directory() -> Path | None: ...
 def cache_entries(clear: bool) -> list[tuple[str, Path, int]]: ...
 def allow_compiling(allowed: bool) -> None: ...
+def energy_meter(device: Device) -> EnergyMeter | None: ...
 def detect() -> list[str]: ...
 def attention(
     queue: _Queue, inputs: _Inputs, options: _Options, out: _Raw, lse: _Raw | None
@@ -205,7 +292,7 @@ def attention_backward(
 ) -> Report: ...
 def merge(queue: _Queue, parts: Sequence[tuple[_Raw, _Raw]], out: _Raw, lse: _Raw) -> None: ...
 def warm(
-    destination: Device | tuple[str, tuple[int | None, str | None, int | None, bool]],
+    destination: Device | tuple[str, _Limits],
     dtype: str,
     head_dim: int,
     value_dim: int,

@@ -29,11 +29,11 @@ class Blocks:
 
 
 class Layer:
-    """Stands for both `k` and `v` in `attention`: one layer of the step of a `KvCache`."""
+    """Stands for both `k` and `v` in `attention`: a layer of a `KvCache`, or a `KvFile`."""
 
     def __init__(
         self,
-        cache: _native.KvCache,
+        cache: _native.KvCache | _native.KvFile,
         index: int,
         value_dim: int,
         find_queue: Callable[[Library, Raw], Queue],

@@ -4,10 +4,10 @@ use onchip::{Align, Attention, AttentionSpec, GradientsMut, OutputsMut, ViewMut}
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::device::Report;
 use crate::error::Result;
 use crate::kernel_cache::Destination;
 use crate::raw::Raw;
+use crate::report::Report;
 use crate::scratch::{Hint, Pass};
 use crate::session::Session;
 
@@ -41,6 +41,9 @@ pub fn configure<'a>(
         .window(left, right)
         .dropout(dropout, seed)
         .deterministic(deterministic);
+    if let Some(bytes) = session.memory_budget {
+        call = call.memory_budget(bytes);
+    }
     if let Some(scale) = scale {
         call = call.scale(scale);
     }
@@ -125,8 +128,9 @@ pub fn forward(
         },
         |device, outputs| Ok(call.prepare(device, &outputs.lend())?.scratch_bytes()),
     )?;
+    let plan = session.memory_budget.map(|_| call.memory_plan(&session.device, &outputs.lend()));
     session.finish()?;
-    Ok(Report(report))
+    Ok(Report::new(report, plan.transpose()?))
 }
 
 struct Gradients {
@@ -178,8 +182,9 @@ pub fn attention_backward<'py>(
         },
         |device, gradients| Ok(call.prepare(device, &gradients.lend())?.scratch_bytes()),
     )?;
+    let plan = session.memory_budget.map(|_| call.memory_plan(&session.device, &gradients.lend()));
     session.finish()?;
-    Ok(Report(report))
+    Ok(Report::new(report, plan.transpose()?))
 }
 
 /// Gets one variant ready. The switches are causal, window, softcap, mask, ALiBi, dropout, packed,

@@ -1,4 +1,4 @@
-//! Devices, and what they report.
+//! Devices, and the limits that they are opened with.
 
 use std::path::PathBuf;
 
@@ -20,14 +20,13 @@ pub fn add_search_root(root: PathBuf) {
     onchip::cuda::add_search_root(root);
 }
 
-/// Reads the fields of the Python half's `Limits`.
-pub fn options(
-    threads: Option<usize>,
-    family: Option<&str>,
-    shared_memory_limit: Option<usize>,
-    memory_reuse: bool,
-) -> DeviceOptions {
-    let mut options = DeviceOptions::new().memory_reuse(memory_reuse);
+/// The Python half's `Limits`: threads, family, shared memory, its reuse, power, memory budget and measuring.
+pub type Limits = (Option<usize>, Option<String>, Option<usize>, bool, String, Option<usize>, bool);
+
+pub fn options(limits: &Limits) -> Result<DeviceOptions> {
+    let &(threads, ref family, shared_memory_limit, memory_reuse, ref power, _, measure) = limits;
+    let mut options =
+        DeviceOptions::new().memory_reuse(memory_reuse).power(power.parse()?).measure(measure);
     if let Some(threads) = threads {
         options = options.threads(threads);
     }
@@ -37,27 +36,19 @@ pub fn options(
     if let Some(bytes) = shared_memory_limit {
         options = options.shared_memory_limit(bytes);
     }
-    options
+    Ok(options)
 }
 
-/// An open device.
+/// An open device, and the memory budget of its attention calls.
 #[pyclass(frozen, module = "onchip._native")]
-pub struct Device(pub onchip::Device);
+pub struct Device(pub onchip::Device, pub Option<usize>);
 
 #[pymethods]
 impl Device {
     #[new]
-    fn open(
-        py: Python<'_>,
-        name: &str,
-        threads: Option<usize>,
-        family: Option<&str>,
-        shared_memory_limit: Option<usize>,
-        memory_reuse: bool,
-    ) -> Result<Self> {
-        let options = options(threads, family, shared_memory_limit, memory_reuse);
-        let id = name.parse()?;
-        Ok(Self(py.detach(|| onchip::Device::open(id, &options))?))
+    fn open(py: Python<'_>, name: &str, limits: Limits) -> Result<Self> {
+        let (id, options) = (name.parse()?, options(&limits)?);
+        Ok(Self(py.detach(|| onchip::Device::open(id, &options))?, limits.5))
     }
 
     /// The CUDA device's number, -1 for the host, or -2 - N for `wgpu:N`.
@@ -86,40 +77,5 @@ impl Device {
         fields.set_item("caches", info.caches.clone().into_py_dict(py)?)?;
         fields.set_item("software", info.software.clone().into_py_dict(py)?)?;
         Ok(fields)
-    }
-}
-
-/// Which kernel served a call, and the memory that it took.
-#[pyclass(frozen, module = "onchip")]
-pub struct Report(pub onchip::Report);
-
-#[pymethods]
-impl Report {
-    /// The kernel's name, with its tiles. It is for people to read, and may change between releases.
-    #[getter]
-    fn kernel(&self) -> &str {
-        self.0.kernel()
-    }
-
-    /// The kernel's family: one of `DeviceInfo.families`.
-    #[getter]
-    fn family(&self) -> &str {
-        self.0.family()
-    }
-
-    /// Shared memory that one block uses, on devices that have it.
-    #[getter]
-    fn shared_bytes(&self) -> Option<usize> {
-        self.0.shared_bytes()
-    }
-
-    /// Working memory that the call took beside its results.
-    #[getter]
-    fn scratch_bytes(&self) -> usize {
-        self.0.scratch_bytes()
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<onchip.Report {}>", self.0.kernel())
     }
 }

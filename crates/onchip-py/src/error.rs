@@ -2,7 +2,7 @@
 
 use onchip::ErrorKind;
 use pyo3::PyErr;
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyTypeError, PyValueError};
 
 pyo3::import_exception!(onchip._errors, UnsupportedError);
 
@@ -40,6 +40,7 @@ fn exception(kind: ErrorKind, message: String) -> PyErr {
         ErrorKind::WrongType => PyTypeError::new_err(message),
         ErrorKind::Unsupported => UnsupportedError::new_err(message),
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+        ErrorKind::Io => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
 }

@@ -6,31 +6,32 @@ use onchip::AttentionSpec;
 use onchip::{cuda, kernel_cache as cache};
 use pyo3::prelude::*;
 
-use crate::device::{Device, Report, options};
+use crate::device::{Device, Limits, options};
 use crate::error::Result;
 use crate::plan::Chip;
+use crate::report::Report;
 
 /// Where a variant is got ready: on an open device, or for a chip under the Python half's `Limits`.
 #[derive(FromPyObject)]
 pub enum Destination {
     Open(Py<Device>),
-    Absent(Chip, (Option<usize>, Option<String>, Option<usize>, bool)),
+    Absent(Chip, Limits),
 }
 
 impl Destination {
     pub fn warm(&self, py: Python<'_>, spec: &AttentionSpec) -> Result<Report> {
         let report = match self {
             Self::Open(device) => py.detach(|| device.get().0.warm(spec)),
-            Self::Absent(chip, (_, family, limit, reuse)) => {
+            Self::Absent(chip, limits) => {
                 let target = chip.target()?;
-                let options = options(None, family.as_deref(), *limit, *reuse);
+                let options = options(limits)?;
                 py.detach(|| {
                     let explanation = cuda::explain(spec, &target, &options)?;
                     explanation.fill_cache().map(|()| explanation.report())
                 })
             }
         };
-        Ok(Report(report?))
+        Ok(report?.into())
     }
 }
 

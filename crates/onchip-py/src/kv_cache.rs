@@ -1,13 +1,17 @@
 //! The cache that owns its pages. The Python half locks it, and orders the streams that use it.
 
+use std::path::PathBuf;
+
 use onchip::KvCacheOptions;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::attention::{Extras, Options, configure};
-use crate::device::{Device, Report};
+use crate::device::Device;
 use crate::error::Result;
+use crate::kv_files::{self, SavedKv};
 use crate::raw::Raw;
+use crate::report::Report;
 use crate::rope::Rope;
 use crate::serving::{Modifiers, infer};
 use crate::session::Session;
@@ -28,6 +32,17 @@ fn ids(batch: &[SequenceId]) -> Vec<onchip::SequenceId> {
     batch.iter().map(|sequence| sequence.0).collect()
 }
 
+pub fn shape(
+    format: &str,
+    [kv_heads, head_dim, value_dim, layers]: [usize; 4],
+    max_length: Option<usize>,
+) -> Result<KvCacheOptions> {
+    let options = KvCacheOptions::new(format.parse()?, kv_heads, head_dim)
+        .value_dim(value_dim)
+        .layers(layers);
+    Ok(max_length.map_or(options, |tokens| options.max_length(tokens)))
+}
+
 /// What `onchip.KvCache` holds.
 #[pyclass(module = "onchip._native")]
 pub struct KvCache(onchip::KvCache);
@@ -43,11 +58,8 @@ impl KvCache {
         max_length: Option<usize>,
     ) -> Result<Self> {
         let [kv_heads, head_dim, value_dim, layers, page_size, pages] = sizes;
-        let options = KvCacheOptions::new(format.parse()?, kv_heads, head_dim)
-            .value_dim(value_dim)
-            .layers(layers)
+        let options = shape(format, [kv_heads, head_dim, value_dim, layers], max_length)?
             .page_size(page_size);
-        let options = max_length.map_or(options, |tokens| options.max_length(tokens));
         let opened = &device.get().0;
         device.py().detach(|| {
             let cache = onchip::KvCache::new(opened, &options, pages)?;
@@ -129,6 +141,25 @@ impl KvCache {
         let call = self.0.attention(inputs.1, session.input("q", &inputs.0)?)?;
         let call = configure(&mut session, call, extras, options)?;
         infer(session, call, &modifiers, &results)
+    }
+
+    fn save(
+        &self,
+        queue: &Bound<'_, PyTuple>,
+        batch: Vec<SequenceId>,
+        path: PathBuf,
+        options: (String, Vec<u8>),
+    ) -> Result<(u64, u64)> {
+        let device = Session::new(queue)?.device;
+        kv_files::save(queue.py(), options, |options| {
+            self.0.save(&device, &ids(&batch), path, options)
+        })
+    }
+
+    fn restore(&mut self, queue: &Bound<'_, PyTuple>, saved: &SavedKv) -> Result<Vec<SequenceId>> {
+        let device = Session::new(queue)?.device;
+        let restored = queue.py().detach(|| self.0.restore(&device, &saved.0))?;
+        Ok(restored.into_iter().map(SequenceId).collect())
     }
 
     #[getter]

@@ -9,10 +9,12 @@ mod dlpack;
 mod error;
 mod kernel_cache;
 mod kv_cache;
+mod kv_files;
 mod merge;
 mod plan;
 mod products;
 mod raw;
+mod report;
 mod rope;
 mod rows;
 mod scratch;
@@ -25,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::attention::{attention, attention_backward, warm};
     #[pymodule_export]
-    use crate::device::{Device, Report, add_search_root, detect};
+    use crate::device::{Device, add_search_root, detect};
     #[pymodule_export]
     use crate::dlpack::{Array, read_dlpack};
     #[pymodule_export]
@@ -33,11 +35,15 @@ mod _native {
     #[pymodule_export]
     use crate::kv_cache::{KvCache, SequenceId};
     #[pymodule_export]
+    use crate::kv_files::{KvFile, SavedKv, SpillingKvCache};
+    #[pymodule_export]
     use crate::merge::merge;
     #[pymodule_export]
     use crate::plan::{Arena, Plan, Tile, plan_target, plan_targets};
     #[pymodule_export]
     use crate::products::{linear, matmul, quantized_linear};
+    #[pymodule_export]
+    use crate::report::{EnergyMeter, MemoryPlan, Occupancy, Report, energy_meter};
     #[pymodule_export]
     use crate::rope::Rope;
     #[pymodule_export]

@@ -5,9 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::attention::with;
-use crate::device::Report;
 use crate::error::Result;
 use crate::raw::Raw;
+use crate::report::Report;
 use crate::scratch::{Hint, Pass};
 use crate::session::Session;
 use crate::weights::PackedWeights;
@@ -39,7 +39,7 @@ macro_rules! multiply {
             |device, out| Ok(call().prepare(device, out.view())?.scratch_bytes()),
         )?;
         $session.finish()?;
-        Ok(Report(report))
+        Ok(report.into())
     }};
 }
 

@@ -6,9 +6,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::attention::with;
-use crate::device::Report;
 use crate::error::Result;
 use crate::raw::Raw;
+use crate::report::Report;
 use crate::rope::Rope;
 use crate::session::Session;
 
@@ -21,7 +21,7 @@ fn launch(
     let device = &session.device;
     let report = py.detach(|| run(device))?;
     session.finish()?;
-    Ok(Report(report))
+    Ok(report.into())
 }
 
 /// LayerNorm if `centred`, and otherwise RMSNorm. `inputs` is x, the weight, the bias and the residual.

@@ -5,9 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::attention::{Extras, Options, configure, forward, with};
-use crate::device::Report;
 use crate::error::Result;
 use crate::raw::{Parts, Raw};
+use crate::report::Report;
 use crate::rope::Rope;
 use crate::scratch::{Hint, Pass};
 use crate::session::Session;

@@ -15,6 +15,7 @@ use crate::scratch::{Hint, Outcome};
 pub struct Session<'py> {
     py: Python<'py>,
     pub device: onchip::Device,
+    pub memory_budget: Option<usize>,
     staged: bool,
     /// Takes a byte count, and gives a [`Raw`] from the allocator of the caller's library.
     allocate: Option<Bound<'py, PyAny>>,
@@ -27,14 +28,22 @@ impl<'py> Session<'py> {
     pub fn new(queue: &Bound<'py, PyTuple>) -> Result<Self> {
         let (device, stream, staged, allocate): (Bound<Device>, Option<usize>, _, _) =
             queue.extract()?;
-        let device = &device.get().0;
+        let &Device(ref device, memory_budget) = device.get();
         let device = match stream.map(std::ptr::with_exposed_provenance_mut) {
             // SAFETY: this is the current stream of the library that holds the arrays. It is in the
             // primary context, outlives the call, and orders that library's use of the memory.
             Some(stream) => unsafe { device.on_cuda_stream(stream) }?,
             None => device.clone(),
         };
-        Ok(Self { py: queue.py(), device, staged, allocate, uploads: vec![], downloads: vec![] })
+        Ok(Self {
+            py: queue.py(),
+            device,
+            memory_budget,
+            staged,
+            allocate,
+            uploads: vec![],
+            downloads: vec![],
+        })
     }
 
     /// An input where it lies, even in a staged call.
