@@ -16,6 +16,7 @@ if sys.platform == "win32" or not torch.distributed.is_available():
 
 import onchip
 from onchip.distributed._layout import blocks, chunks_of
+from onchip.distributed._ring import GRADIENTS, KEYS, Ring
 from reference import assert_accurate, qkv
 from ring_ranks import CASES, RANKS
 
@@ -83,15 +84,25 @@ def test_blocks_cover_each_visible_score_once(layout, causal):
         assert torch.equal(covered, band(rows, columns, causal, *window))
 
 
-def test_one_nccl_rank(torch_cuda, tmp_path):
+@pytest.fixture
+def one_nccl_rank(torch_cuda, tmp_path):
+    torch.distributed.init_process_group("nccl", (tmp_path / "x").as_uri(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_one_nccl_rank(one_nccl_rank):
     def whole(**arguments):
         return onchip.distributed.ring_attention(**arguments, return_lse=True)
 
-    torch.distributed.init_process_group("nccl", (tmp_path / "x").as_uri(), rank=0, world_size=1)
-    try:
-        assert_accurate(qkv(torch.bfloat16, "cuda", keys=70) | {"causal": True}, whole)
-    finally:
-        torch.distributed.destroy_process_group()
+    assert_accurate(qkv(torch.bfloat16, "cuda", keys=70) | {"causal": True}, whole)
+
+
+def test_nccl_carries_keys_and_gradients_at_once(one_nccl_rank):
+    """NCCL allows one rank on a GPU, so here the next rank is the sender itself."""
+    ring, sent = Ring(None), torch.randn(2, 1 << 20, device="cuda")
+    waits = [ring.pass_on(x, tag) for x, tag in zip(sent, (KEYS, GRADIENTS), strict=True)]
+    assert torch.equal(torch.stack([wait() for wait in waits]), sent)
 
 
 def test_it_needs_a_process_group():

@@ -134,9 +134,9 @@ def test_the_backward_operator_passes_opcheck(device):
     torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
 
 
-def test_a_layers_operators_pass_opcheck():
-    x, w, weight = randn(2, 5, 64).requires_grad_(), randn(24, 64), randn(64)
-    packed = onchip.quantize(w, "int4")
+def test_a_layers_operators_pass_opcheck(device):
+    x, w, weight = (randn(*shape, device=device) for shape in ((2, 5, 64), (24, 64), (64,)))
+    x, packed = x.requires_grad_(), onchip.quantize(w, "int4")
     with Recorder() as recorder:
         outs = [
             onchip.linear(x, w),
