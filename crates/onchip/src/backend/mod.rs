@@ -84,37 +84,21 @@ pub(crate) trait Backend: Send + Sync {
     fn append(&self, call: &Append, action: Action) -> Result<usize>;
     fn transfer(&self, call: &Transfer) -> Result<()>;
 
-    fn matmul(&self, _call: &layer::MatMul, _action: Action) -> Result<Report> {
-        Err(lacks(self.location(), "matrix products"))
-    }
-    fn quantized_linear(&self, _call: &layer::QuantizedLinear, _action: Action) -> Result<Report> {
-        Err(lacks(self.location(), "quantised weights"))
-    }
+    fn matmul(&self, call: &layer::MatMul, action: Action) -> Result<Report>;
+    fn quantized_linear(&self, call: &layer::QuantizedLinear, action: Action) -> Result<Report>;
     /// Quantises floats `[1, 1, N, K]` that are in host memory. Only the CPU is asked.
     fn quantize(&self, _weights: &Operand, _format: WeightFormat) -> Result<QuantizedMatrix> {
         Err(lacks(self.location(), "quantising weights"))
     }
     /// The matrix's codes, scales and zero points, laid out for `quantized_linear`. The layout may depend on
     /// the location but not on the device's options: weights move freely between devices of one location.
-    fn pack_weights(&self, _matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
-        Err(lacks(self.location(), "quantised weights"))
-    }
+    fn pack_weights(&self, matrix: &QuantizedMatrix) -> Result<Vec<u8>>;
     /// Undoes `pack_weights`, into a matrix of zeros that has the right shape and format.
-    fn unpack_weights(&self, _packed: &[u8], _matrix: &mut QuantizedMatrix) -> Result<()> {
-        Err(lacks(self.location(), "quantised weights"))
-    }
-    fn norm(&self, _call: &layer::Norm, _action: Action) -> Result<Report> {
-        Err(lacks(self.location(), "norms"))
-    }
-    fn softmax(&self, _call: &layer::Softmax, _action: Action) -> Result<Report> {
-        Err(lacks(self.location(), "softmax"))
-    }
-    fn rotate(&self, _call: &layer::Rotate, _action: Action) -> Result<Report> {
-        Err(lacks(self.location(), "RoPE outside attention"))
-    }
-    fn elementwise(&self, _call: &layer::Elementwise, _action: Action) -> Result<Report> {
-        Err(lacks(self.location(), "elementwise operations"))
-    }
+    fn unpack_weights(&self, packed: &[u8], matrix: &mut QuantizedMatrix) -> Result<()>;
+    fn norm(&self, call: &layer::Norm, action: Action) -> Result<Report>;
+    fn softmax(&self, call: &layer::Softmax, action: Action) -> Result<Report>;
+    fn rotate(&self, call: &layer::Rotate, action: Action) -> Result<Report>;
+    fn elementwise(&self, call: &layer::Elementwise, action: Action) -> Result<Report>;
 }
 
 fn lacks(location: Location, what: &str) -> Error {
