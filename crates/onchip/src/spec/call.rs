@@ -26,11 +26,9 @@ impl Operand {
     #[inline]
     pub fn new(view: &View<'_>) -> Self {
         let (sizes, steps) = (view.shape(), view.strides());
-        let own = |axis: usize| (axis + sizes.len()).checked_sub(4);
-        let shape: [usize; 4] = std::array::from_fn(|axis| own(axis).map_or(1, |own| sizes[own]));
-        let strides = std::array::from_fn(|axis| {
-            own(axis).filter(|_| shape[axis] != 1).map_or(0, |own| steps[own])
-        });
+        let (shape, steps) = (four_axes(sizes, 1), four_axes(steps, 0));
+        let step = |axis: usize| if shape[axis] == 1 { 0 } else { steps[axis] };
+        let strides = [step(0), step(1), step(2), step(3)];
         Self {
             first: view.as_ptr().cast_mut(),
             dtype: view.dtype(),
@@ -59,6 +57,18 @@ impl Operand {
         let offset: isize =
             index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum();
         self.first.wrapping_offset(offset * self.dtype.size() as isize)
+    }
+}
+
+/// The last four of `values`, after as many of `filler` as that takes.
+#[inline]
+fn four_axes<T: Copy>(values: &[T], filler: T) -> [T; 4] {
+    match *values {
+        [.., a, b, c, d] => [a, b, c, d],
+        [b, c, d] => [filler, b, c, d],
+        [c, d] => [filler, filler, c, d],
+        [d] => [filler, filler, filler, d],
+        [] => [filler; 4],
     }
 }
 

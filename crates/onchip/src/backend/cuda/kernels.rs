@@ -21,6 +21,7 @@ pub(crate) struct Kernels {
     pub target: Target,
     variants: LazyMap<AttentionSpec, Arc<Variant>>,
     support: LazyMap<Support, Function>,
+    join_splits: Lazy<Function>,
     products: LazyMap<Product, Arc<[(ProductKernel, Loadable)]>>,
     streaming: LazyMap<Streaming, (Arc<KernelInfo>, Function)>,
 }
@@ -46,6 +47,7 @@ impl Kernels {
             target,
             variants: LazyMap::new(),
             support: LazyMap::new(),
+            join_splits: Lazy::new(),
             products: LazyMap::new(),
             streaming: LazyMap::new(),
         }
@@ -78,6 +80,12 @@ impl Kernels {
 
     pub fn support(&self, support: Support) -> Result<Function> {
         self.support.get(support, || self.load(&support.program(&self.gpu.target)?))
+    }
+
+    /// Kept apart, since every step of decoding asks for it.
+    pub fn join_splits(&self) -> Result<Function> {
+        let load = || Ok(self.support(Support::JoinSplits)?.starting_early(self.gpu));
+        self.join_splits.get(load).copied()
     }
 
     /// Every kernel that can do `product`; there is at least one.

@@ -277,6 +277,13 @@ shared_structs! {
         tensors: BackwardTensors,
     }
 
+    /// A number below 2^31 is divided by `value` by multiplying it by `inverse` and shifting it down.
+    struct Divisor {
+        value: u32,
+        inverse: u32,
+        shift: u32,
+    }
+
     struct CacheTensor {
         codes: Rows,
         scales: Rows,
@@ -331,10 +338,14 @@ shared_structs! {
         tokens_per_tile: i32,
         /// The inverse of `heads_per_tile` in 16 bits of fraction, rounded up.
         tokens_per_row: i32,
-        tiles_per_group: i32,
+        tiles_per_group: Divisor,
+        kv_heads: Divisor,
+        splits: Divisor,
         /// Unless they are ragged.
-        tiles_per_sequence: i32,
-        split_keys: i32,
+        tiles_per_sequence: Divisor,
+        /// The base-2 logarithm of the keys that a split is worth.
+        split_shift: i32,
+        aligned_queries: i32,
         evicts_first: i32,
         zero: Pointer<i32>,
     }
@@ -350,6 +361,8 @@ shared_structs! {
         pages: Pages,
         k: Rows,
         v: Rows,
+        /// Whether the call's maps of `k` and `v` are there, in boxes that lie within a page.
+        has_boxes: i32,
     }
 
     struct TurnQueries {
@@ -499,5 +512,31 @@ shared_structs! {
     struct Ceiling {
         rounds: i32,
         sums: Pointer<f32>,
+    }
+}
+
+impl Divisor {
+    /// One of 0, or above 2^31, belongs to a launch that never happens.
+    pub fn new(value: usize) -> Self {
+        let value = value.clamp(1, 1 << 31) as u64;
+        let shift = 31 + value.next_power_of_two().ilog2();
+        let inverse = if value.is_power_of_two() { 1 << 31 } else { (1 << shift) / value + 1 };
+        Self { value: value as u32, inverse: inverse as u32, shift }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Divisor;
+
+    #[test]
+    fn a_divisor_is_exact_beside_its_largest_multiples() {
+        for value in (1..2000).chain([65_535, 65_537, (1 << 30) + 1, (1 << 31) - 1]) {
+            let (divisor, most) = (Divisor::new(value as usize), (1_u64 << 31) - 1);
+            for number in [0, value - 1, value, most / value * value - 1, most] {
+                let quotient = (number * u64::from(divisor.inverse)) >> divisor.shift;
+                assert_eq!(quotient, number / value, "{number} / {value}");
+            }
+        }
     }
 }

@@ -20,9 +20,11 @@ macro_rules! headers {
 }
 
 const HEADERS: &[(&str, &str)] = &headers![
+    "cache" / "assignment.cuh",
     "cache" / "formats.cuh",
     "cache" / "partials.cuh",
     "cache" / "places.cuh",
+    "cache" / "queries.cuh",
     "cache" / "stages.cuh",
     "common" / "base.cuh",
     "common" / "dropout.cuh",

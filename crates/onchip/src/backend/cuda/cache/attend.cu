@@ -1,87 +1,18 @@
 // Attention over a KV cache, and any attention with few queries.
 //
-// A tile's rows are the query heads of one KV head for a few tokens, so each key is read once for all of them.
-// With few rows, TEAMS of warps take turns at the keys, and the keys are split between blocks as well.
+// With few rows, TEAMS of warps take turns at the keys, and the keys are split between blocks as well. A call can
+// be as short as a few waits for memory, so little is done before the first keys are asked for or after the last.
 #include "partials.cuh"
+#include "queries.cuh"
 #include "softmax.cuh"
-#include "stages.cuh"
 
-// A warp has 16 rows, or just the upper 8.
-constexpr int HALVES = ROWS == 8 ? 1 : 2;
 static_assert(ROWS == TEAM_THREADS / 4 * HALVES);
-
-// A rotated query is no longer a 16-bit number, and its rounding would shift all its scores alike. So what the
-// rounding leaves gets a row of its own, 8 or 16 rows below the query's.
-constexpr bool HAS_REMAINDERS = ROTATED && DTYPE != F32;
-constexpr int QUERY_FRAGMENTS = HAS_REMAINDERS && HALVES == 2 ? 2 : 1;
-
-INLINE int place_of_row(int row) { return row + row / 16 * 16 * (QUERY_FRAGMENTS - 1); }
 
 #if ROPE
 using Parameters = TurnedCacheAttention;
 #else
 using Parameters = CacheAttention;
 #endif
-
-// A block's tile, and the keys that any of its rows sees.
-struct Assignment {
-    int sequence, kv_head, first_head, heads, first_token, split, slice;
-    Span queries, keys;
-    int first, end;
-
-    // Divisions are slow, and a short call waits for each in turn.
-    INLINE static int token_in_tile(const CacheAttention& call, int row) { return row * call.tokens_per_row >> 16; }
-    INLINE static int head_in_tile(const CacheAttention& call, int row) { return row - token_in_tile(call, row) * call.heads_per_tile; }
-
-    INLINE int token(const CacheAttention& call, int row) const { return first_token + token_in_tile(call, row); }
-    INLINE int head(const CacheAttention& call, int row) const { return first_head + head_in_tile(call, row); }
-
-    INLINE bool has(const CacheAttention& call, int row) const {
-        return row < call.tokens_per_tile * call.heads_per_tile && token(call, row) < queries.count && head_in_tile(call, row) < heads;
-    }
-};
-
-// Neighbouring blocks take the heads of the same tokens, which lie together in memory.
-INLINE bool find_assignment(const CacheAttention& call, Assignment& found) {
-    const Problem& problem = call.problem;
-    u32 rest = blockIdx.x;
-    const auto digit = [&](u32 base) {
-        if (base == 1) return 0;
-        const int value = rest % base;
-        rest /= base;
-        return value;
-    };
-    const int first_in_group = digit(call.tiles_per_group) * call.heads_per_tile;
-    found.kv_head = digit(call.schedule.heads);
-    found.first_head = found.kv_head * problem.group + first_in_group;
-    found.heads = min(problem.group - first_in_group, call.heads_per_tile);
-    found.split = digit(call.outputs.splits);
-    found.slice = VALUE_SIZE > VALUE_WIDTH ? blockIdx.y * VALUE_WIDTH : 0;
-    found.queries = {0, problem.queries};
-    found.keys = {0, problem.keys};
-    int tile, tiles = call.tiles_per_sequence;
-    if (call.schedule.slots) {
-        if (rest >= *call.schedule.slot_count) return false;
-        const Slot slot = call.schedule.slots[rest];
-        const Sequence sequence = call.schedule.sequences[slot.sequence];
-        found.sequence = slot.sequence;
-        found.queries = {sequence.first_query, sequence.queries};
-        if (PACKED) found.keys = {sequence.first_key, sequence.keys};
-        tile = rest - slot.first_of_sequence, tiles = divide_up(sequence.queries, call.tokens_per_tile);
-    } else {
-        tile = digit(tiles);
-        found.sequence = rest;
-    }
-    if (found.sequence >= problem.batch) found.keys.count = 0;
-    else if (call.pages.lengths.first) found.keys.count = min(max(load_index(call.pages.lengths, 0, found.sequence), 0), problem.keys);
-
-    // The last tokens see the most keys, so they go first.
-    found.first_token = (tiles - 1 - tile) * call.tokens_per_tile;
-    const Band<false> band(problem, found.queries.count, found.keys.count);
-    found.first = band.first(found.first_token) / Stream::STEP * Stream::STEP;
-    found.end = band.end(min(found.first_token + call.tokens_per_tile, found.queries.count) - 1);
-    return true;
-}
 
 // The scores of a lane's two rows, each of its own token and head.
 struct RowScores {
@@ -94,7 +25,7 @@ struct RowScores {
 
     INLINE RowScores(const CacheAttention& call, const Assignment& tile, int first_row) {
         const Problem& problem = call.problem;
-        const Band<false> band(problem, tile.queries.count, tile.keys.count);
+        const Band<false> band = tile.band(call);
         UNROLL for (int half = 0; half < 2; half++) {
             const int row = first_row + lane_row() + 8 * half, token = tile.token(call, row), head = tile.head(call, row);
             const float slope = ALIBI ? load_element(problem.alibi_slopes, 0, 0, tile.sequence, head) : 0.f;
@@ -124,54 +55,43 @@ struct RowScores {
     }
 };
 
-// Brings the queries to the keys' basis: turned by their position and, if the format is, rotated.
-INLINE void load_queries(const CacheAttention& call, const Assignment& tile) {
-    // Only read if the call is the start of a TurnedCacheAttention.
-    const Rotation& rope = reinterpret_cast<const TurnedCacheAttention&>(call).rope;
-    const int shift = Band<false>(call.problem, tile.queries.count, tile.keys.count).shift;
-    constexpr int BLOCKS = HEAD_WIDTH / BLOCK;
-    ROLLED for (int row = warp(); row < ROWS; row += THREADS / 32) {
-        float values[BLOCKS] = {};
-        if (tile.has(call, row)) {
-            const int token = tile.token(call, row);
-            const char* head = element_address(call.q, tile.sequence, tile.queries.start + token, tile.head(call, row), 0);
-            UNROLL for (int i = 0; i < BLOCKS; i++) {
-                values[i] = load_turned(call.q, QUERY_DTYPE, head, i * BLOCK + lane(), rope, ROPE ? rope.pairs : 0, token + shift);
-            }
-            UNROLL for (int i = 0; i < BLOCKS && ROTATED; i++) values[i] = rotate_block(values[i]) / HEADROOM;
-        }
-        UNROLL for (int i = 0; i < BLOCKS; i++) {
-            const auto store = [&](int place, float value) {
-                store_float(shared_memory + Matrix<HEAD_WIDTH>{Q_OFFSET}.from(place, place_of_column(i * BLOCK + lane())).offset, value, DTYPE);
-            };
-            store(place_of_row(row), values[i]);
-            const float remainder = HAS_REMAINDERS ? values[i] - widen(pack(values[i], 0.f, DTYPE), DTYPE) : 0.f;
-            if (HAS_REMAINDERS || HALVES == 1) store(place_of_row(row) + 8 * HALVES, remainder);
-        }
-    }
+using TeamOuts = float[ROWS][VALUE_WIDTH + 8];
+static_assert(sizeof(TeamOuts) <= TEAM_OUTS_STAGE_STRIDE && ROWS * sizeof(Destination) <= DESTINATIONS_BYTES);
+
+// Null for a row that the tile lacks.
+INLINE Destination& destination_of(int row) { return shared_pointer<Destination>(DESTINATIONS_OFFSET)[row]; }
+
+INLINE Destination find_destination(const CacheAttention& call, const Assignment& tile, int row) {
+    if (!tile.has(call, row)) return {};
+    const int batch = call.schedule.slots ? 0 : tile.sequence, token = tile.queries.start + tile.token(call, row), head = tile.head(call, row);
+    Destination found = call.outputs.splits > 1 ? Destination::of_split(call.outputs, batch, token, head, tile.split)
+                                                : Destination::of_result(call.outputs, batch, token, head);
+    found.factor = load_factor(call.factors[2], tile.sequence, tile.kv_head) * HEADROOM;
+    return found;
 }
 
-using TeamOuts = float[ROWS][VALUE_WIDTH + 8];
-static_assert(sizeof(TeamOuts) <= TEAM_OUTS_STAGE_STRIDE);
-
-// Leaves each team's result over the keys from `start` to `end` in shared memory.
-template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignment& tile, int start, int end, bool has_queries) {
+// Leaves each team's result over a split's keys in shared memory.
+template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignment& tile, int split, bool is_first) {
     const int team = warp() / (TEAM_THREADS / 32), first_row = warp() % (TEAM_THREADS / 32) * 16;
-    start += team * COLUMNS;
-    Stream stream(call, team, tile.sequence, tile.kv_head, tile.keys.start, tile.slice, start, end);
+    const int start = Share::start(call, tile, split) + team * COLUMNS;
+    Stream stream(call, team, tile.sequence, tile.kv_head, tile.first_key, tile.slice, start);
+    if (is_first && are_copied(call)) start_query_copies(call, tile);
+    asm volatile("cp.async.commit_group;" ::: "memory");
     // Loads come back in order. A few queries arrive with the page numbers; many would hold up the keys.
-    constexpr bool QUERIES_FIRST = ROWS == 8;
-    if (!QUERIES_FIRST) stream.begin();
-    if (!has_queries) load_queries(call, tile);
-    if (QUERIES_FIRST) stream.begin();
+    if (ROWS == 8 && is_first && !are_copied(call)) load_queries(call, tile);
+    const Share share(call, tile, split);
+    stream.begin(share.end, share.stride);
+    if (ROWS > 8 && is_first && !are_copied(call)) load_queries(call, tile);
+    if (is_first && threadIdx.x < ROWS) destination_of(threadIdx.x) = find_destination(call, tile, threadIdx.x);
     const RowScores scores(call, tile, first_row);
     const u32 spare = DEQUANTIZED_OFFSET + team * DEQUANTIZED_STAGE_STRIDE;
     Softmax softmax;
     float out[1][VALUE_WIDTH / 2];
     clear(out);
+    asm volatile("cp.async.wait_group %0;" ::"n"(Stream::IN_FLIGHT) : "memory");
     __syncthreads();
 
-    ROLLED for (int column = start, stage = 0; column < end; column += Stream::STEP, stage = stage + 1 == Stream::STAGES ? 0 : stage + 1) {
+    ROLLED for (int column = start, stage = 0; column < share.end; column += share.stride, stage = stage + 1 == Stream::STAGES ? 0 : stage + 1) {
         stream.take(stage);
         const auto keys = stream.keys(stage).dequantized(spare);
         if constexpr (!NATIVE) sync_team();
@@ -212,41 +132,32 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
     __syncthreads();
 }
 
-// Joins the teams' results, if the split had keys, and passes them on: to the output if it `is_last`, to
-// the next split of this block, or to `join_splits.cu`.
-INLINE void pass_on(const CacheAttention& call, const Assignment& tile, bool had_keys, bool is_first, bool is_last) {
-    const CacheOutputs& outputs = call.outputs;
-    const float factor = load_factor(call.factors[2], tile.sequence, tile.kv_head) * HEADROOM;
-    const int batch = call.schedule.slots ? 0 : tile.sequence;
+// Joins the teams' results and passes them on: to the output if the split `is_last`, to the next split of this
+// block, or to `join_splits.cu`.
+INLINE void pass_on(const CacheAttention& call, const Assignment& tile, bool is_first, bool is_last) {
+    using Row = Weighted<VALUE_WIDTH / BLOCK>;
+    static_assert(!INVARIANT || ROWS * 32 * sizeof(Row) <= TOTALS_BYTES);
     ROLLED for (int row = warp(); row < ROWS; row += THREADS / 32) {
-        if (!tile.has(call, row)) continue;
-        const int token = tile.queries.start + tile.token(call, row), head = tile.head(call, row);
-        // A lane's columns go side by side, since they share all the arithmetic on weights.
-        constexpr int BLOCKS = VALUE_WIDTH / BLOCK;
-        const auto is_needed = [&](int i) { return i * BLOCK < outputs.width - tile.slice; };
-        Weighted split[BLOCKS];
-        UNROLL for (int team = 0; team < TEAMS && had_keys; team++) {
+        const Destination destination = destination_of(row);
+        if (!destination.out) continue;
+        Row split;
+        UNROLL for (int team = 0; team < TEAMS; team++) {
             const Weights weights = shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + row];
             const TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
-            UNROLL for (int i = 0; i < BLOCKS; i++) {
-                split[i].join({weights.reference, weights.sum, __fmul_rn(outs[row][place_of_column(i * BLOCK + lane())], factor)});
-            }
+            Row own{weights.reference, weights.sum};
+            UNROLL for (int i = 0; i < Row::BLOCKS; i++) own.out[i] = __fmul_rn(outs[row][place_of_column(i * BLOCK + lane())], destination.factor);
+            split.join(own);
         }
-        if (outputs.splits > 1) {
-            const i64 index = first_partial(outputs, batch, token, head) + tile.split;
-            if (tile.slice + lane() == 0) outputs.partial_weights[index] = {split[0].reference, split[0].sum};
-            UNROLL for (int i = 0; i < BLOCKS; i++) {
-                if (had_keys && is_needed(i)) outputs.partial_outs[index * outputs.width + tile.slice + i * BLOCK + lane()] = split[i].out;
-            }
+        if (call.outputs.splits > 1) {
+            split.leave(call.outputs, destination, tile.slice);
             continue;
         }
-        UNROLL for (int i = 0; i < BLOCKS; i++) {
-            Weighted total, *earlier = shared_pointer<Weighted>(TOTALS_OFFSET) + row * VALUE_WIDTH + i * BLOCK + lane();
-            if (INVARIANT && !is_first) total = *earlier;
-            total.join(split[i]);
-            if (INVARIANT && !is_last) *earlier = total;
-            else if (is_needed(i)) total.finish(outputs, batch, token, head, tile.slice + i * BLOCK + lane());
-        }
+        Row total, *earlier = shared_pointer<Row>(TOTALS_OFFSET) + row * 32 + lane();
+        if (INVARIANT && !is_first) total = *earlier;
+        if (INVARIANT) total.join(split);
+        else total = split;
+        if (INVARIANT && !is_last) *earlier = total;
+        else total.finish(call.outputs, destination, tile.slice, DTYPE, ROTATED);
     }
 }
 
@@ -255,16 +166,12 @@ KERNEL(const __grid_constant__ Parameters parameters) {
     let_next_kernel_start();
     Assignment tile;
     if (!find_assignment(call, tile)) return;
-    // Batch-invariant splits have fixed bounds. Others share out the keys that there turn out to be.
-    const int even_share = divide_up(divide_up(tile.end - tile.first, call.outputs.splits), Stream::STEP) * Stream::STEP;
-    const int share = INVARIANT ? call.split_keys : max(even_share, call.split_keys);
     const bool does_all = INVARIANT && call.outputs.splits == 1;
-    int start = !INVARIANT ? tile.first + tile.split * share : (does_all ? tile.first / share : tile.split) * share;
-    ROLLED for (bool is_first = true;; is_first = false, start += share) {
-        const int first = max(start, tile.first), end = min(start + share, tile.end);
-        const bool is_last = !does_all || end == tile.end;
-        if (first < end) attend<DTYPE>(call, tile, first, end, !is_first);
-        pass_on(call, tile, first < end, is_first, is_last);
+    const int first_split = does_all ? tile.first(call) >> call.split_shift : tile.split;
+    ROLLED for (int split = first_split;; split++) {
+        attend<DTYPE>(call, tile, split, split == first_split);
+        const bool is_last = !does_all || split + 1 << call.split_shift >= tile.end(call);
+        pass_on(call, tile, split == first_split, is_last);
         if (is_last) break;
         __syncthreads();
     }

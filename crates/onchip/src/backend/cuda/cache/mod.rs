@@ -18,6 +18,8 @@ const MULTIPROCESSOR_REGISTERS: usize = 1 << 16;
 const FIXED_REGISTERS: usize = 84;
 /// The widest slice of the values whose sums one warp can hold.
 const MAX_SLICE: usize = 256;
+/// See `partials.cuh`.
+const DESTINATION_BYTES: usize = 24;
 
 #[derive(Clone, Copy, PartialEq)]
 struct Shape {
@@ -120,7 +122,8 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         .live(0..1),
         floats("team_outs", rows * (value_width + 8)).stages(teams as u64).live(1..2),
         floats("team_weights", 2 * rows * teams).live(1..2),
-        floats("totals", usize::from(spec.batch_invariant) * 3 * rows * value_width),
+        floats("totals", usize::from(spec.batch_invariant) * rows * (value_width + 2 * WARP_THREADS)),
+        Buffer::bytes("destinations", (rows * DESTINATION_BYTES) as u64).align(8),
     ];
     let declarations = Declarations::default()
         .int("HEAD_SIZE", spec.head_dim)

@@ -122,21 +122,21 @@ template <int WIDTH, u32 BYTES> struct Stage {
 
 // A team's circle of stages. Teams take turns at blocks of COLUMNS keys.
 struct Stream {
-    static constexpr int STAGES = K_STAGES / TEAMS, STEP = TEAMS * COLUMNS;
+    static constexpr int STAGES = K_STAGES / TEAMS;
     // Refilling a stage as soon as it is read takes a barrier, which a lone warp gets for nothing.
     static constexpr bool REFILLS_AT_ONCE = STAGES == 1 || TEAM_THREADS == 32;
     static constexpr int IN_FLIGHT = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
     const Pages& layout;
-    const int team, first_key, end;
+    const int team, first_key, last_position;
     const Source key_source, value_source;
     const Copier copier;
     // Without a table, every position finds page 0 of its own sequence here.
     const int* table;
-    int next;
+    int next, end, stride;
     u32 pages[OWN_ROWS];
 
-    INLINE Stream(const CacheAttention& call, int team, int sequence, int head, int first_key, int slice, int start, int end)
-        : layout(call.pages), team(team), first_key(first_key), end(end),
+    INLINE Stream(const CacheAttention& call, int team, int sequence, int head, int first_key, int slice, int start)
+        : layout(call.pages), team(team), first_key(first_key), last_position(sequence < call.problem.batch ? max(call.problem.keys - 1, 0) : 0),
           key_source(call.k, layout.table.first ? 0 : sequence, head, 0, HEAD_SIZE),
           value_source(call.v, layout.table.first ? 0 : sequence, head, slice, VALUE_SIZE - slice),
           copier(call.evicts_first),
@@ -145,7 +145,8 @@ struct Stream {
         look_ahead();
     }
 
-    INLINE void begin() {
+    INLINE void begin(int end_of_keys, int keys_per_turn) {
+        end = end_of_keys, stride = keys_per_turn;
         ROLLED for (int stage = 0; stage < IN_FLIGHT; stage++) start_copies(stage);
     }
 
@@ -165,16 +166,16 @@ struct Stream {
   private:
     INLINE static int own_row(int i) { return team_thread() / ACROSS + i * DOWN; }
 
-    // Reads the table a step early, so that no copy waits for it.
+    // Reads the table a step early, so that no copy waits for it. Even an empty table has a first entry to read.
     INLINE void look_ahead() {
-        UNROLL for (int i = 0; i < OWN_ROWS; i++) pages[i] = __ldg(table + (u32(min(next + own_row(i), end - 1)) >> layout.shift));
+        UNROLL for (int i = 0; i < OWN_ROWS; i++) pages[i] = __ldg(table + (min(u32(next + own_row(i)), u32(last_position)) >> layout.shift));
     }
 
     INLINE void start_copies(int stage) {
         const int first = next;
         u32 own_pages[OWN_ROWS];
         UNROLL for (int i = 0; i < OWN_ROWS; i++) own_pages[i] = pages[i];
-        next += STEP;
+        next += stride;
         // Loads come back in order, so the table is best asked before the copies. Converting leaves no registers for that.
         if (NATIVE) look_ahead();
         UNROLL for (int i = 0; i < OWN_ROWS; i++) {

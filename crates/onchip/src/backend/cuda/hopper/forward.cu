@@ -179,8 +179,9 @@ KERNEL(const __grid_constant__ Parameters parameters) {
     if (role < 4) {
         become_loader();
 #if CACHED
-        if (role == 1) stream_pages<HEAD_WIDTH, HEAD_SIZE, true>(call.problem, parameters.pages, parameters.k, KeyRing());
-        else if (role == 2) stream_pages<VALUE_WIDTH, VALUE_SIZE, false>(call.problem, parameters.pages, parameters.v, ValueRing());
+        const auto boxes = [&](const TensorMap& map) { return parameters.has_boxes ? &map : nullptr; };
+        if (role == 1) stream_pages<HEAD_WIDTH, HEAD_SIZE, true>(call.problem, parameters.pages, parameters.k, boxes(call.k), KeyRing());
+        else if (role == 2) stream_pages<VALUE_WIDTH, VALUE_SIZE, false>(call.problem, parameters.pages, parameters.v, boxes(call.v), ValueRing());
         else if (role == 0 && is_elected_lane()) load_queries(call);
 #else
         if (!is_elected_lane()) return;

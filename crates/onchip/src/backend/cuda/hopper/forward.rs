@@ -20,6 +20,9 @@ const TRANSPOSE: Source =
 /// The most keys whose FP8 products are summed on the tensor cores alone.
 const PROMOTED_KEYS: usize = 1024;
 
+/// The slots of a cache that TMA fetches at once, which divide every block of keys.
+pub(crate) const PAGE_BOX_ROWS: usize = 16;
+
 /// Addresses, counters and the softmax's state.
 const FIXED_REGISTERS: usize = 32;
 
@@ -112,6 +115,7 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         + option_registers(spec, scores);
     let mut declarations = Declarations::default()
         .int("PROMOTE_EVERY", PROMOTED_KEYS / shape.columns)
+        .int("PAGE_BOX_ROWS", PAGE_BOX_ROWS)
         .int("HEAD_SIZE", if spec.cached { spec.head_dim } else { head_width })
         .int("VALUE_SIZE", if spec.cached { spec.value_dim } else { value_width })
         .text(format_args!("#define CACHED {}", u8::from(spec.cached)));

@@ -5,6 +5,7 @@ mod forward;
 mod roles;
 mod wgmma;
 
+pub(super) use forward::PAGE_BOX_ROWS;
 pub(super) use roles::{GROUP_ROWS, PACKED_AXIS, PANEL_BYTES, PANEL_COLUMNS, ring};
 pub(super) use wgmma::wrappers as wgmma_wrappers;
 

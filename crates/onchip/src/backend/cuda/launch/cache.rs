@@ -1,12 +1,12 @@
 //! The steps of attention over a cache, and of appending to one.
 
-use super::operands::{per_query, rows, strided};
-use super::problem::problem;
-use super::queue::Queue;
+use super::operands::{is_aligned, per_query, rows, strided};
+use super::problem::{optional, problem};
+use super::queue::{Queue, check_blocks};
 use super::schedule::Offsets;
 use super::splits::{Splits, Workload};
 use crate::backend::cuda::parameters::{
-    self, CacheAttention, CacheOutputs, CacheTensor, Pages, Pointer, Rotation, Strided,
+    self, CacheAttention, CacheOutputs, CacheTensor, Divisor, Pages, Pointer, Rotation, Strided,
     TurnedCacheAttention,
 };
 use crate::backend::cuda::pass::{CHUNK_BYTES, Pass};
@@ -31,8 +31,9 @@ pub(super) fn attend(
 ) -> Result<()> {
     let (inputs, serving) = (&call.inputs, call.serving.as_ref());
     let sizes = inputs.sizes;
-    let addressing = serving.map(|serving| serving.addressing).unwrap_or_default();
-    let block_scales = serving.and_then(|serving| serving.block_scales);
+    let plain = Addressing::default();
+    let addressing = serving.map_or(&plain, |serving| &serving.addressing);
+    let block_scales = serving.and_then(|serving| serving.block_scales.as_ref());
     let paged = addressing.page_table.is_some();
     let mut tensor = |codes, side: usize| -> Result<_> {
         let scales =
@@ -47,15 +48,14 @@ pub(super) fn attend(
     let group = sizes.heads / sizes.kv_heads;
     let heads_per_tile = group.min(pass.tiling.rows);
     let tokens_per_tile = pass.tiling.rows / heads_per_tile;
-    let offsets = match addressing.token_offsets {
+    let offsets = match &addressing.token_offsets {
         Some(offsets) => {
-            let queries = queue.indices(&offsets)?;
+            let queries = queue.indices(offsets)?;
             Some(Offsets { queries, keys: Strided::default(), are_lengths: true })
         }
         None => queue.offsets(inputs)?,
     };
-    let (mut schedule, slots) = queue.list_tiles(&sizes, &offsets, tokens_per_tile, false)?;
-    schedule.heads = sizes.kv_heads as u32;
+    let (schedule, slots) = queue.list_tiles(&sizes, &offsets, tokens_per_tile, false)?;
     let tiles_per_group = group.div_ceil(heads_per_tile);
     let tiles = slots.saturating_mul(sizes.kv_heads * tiles_per_group);
 
@@ -68,18 +68,19 @@ pub(super) fn attend(
         partial_bytes: out_rows.saturating_mul(width * size_of::<f32>()),
         batch_invariant: inputs.spec.batch_invariant,
     });
-    let problem = problem(inputs, queue.stream.gpu);
     let partials = if splits.count > 1 { out_rows * splits.count } else { 0 };
-    let outputs = CacheOutputs {
-        out: strided(&call.out),
-        lse: call.lse.as_ref().map(per_query).unwrap_or_default(),
-        sinks: problem.sinks,
-        partial_outs: queue.take(partials * width),
-        partial_weights: queue.take(partials),
-        splits: splits.count as i32,
-        width: width as i32,
-        rotated: serving.is_some_and(|serving| serving.format.is_rotated()).into(),
-    };
+    let (partial_outs, partial_weights) = (queue.take(partials * width), queue.take(partials));
+    let pages = pages(queue, addressing, &inputs.k, sizes.batch)?;
+    let grid = [tiles.saturating_mul(splits.count), slices];
+    let join_blocks =
+        if splits.count > 1 { (out_rows * width / KvFormat::BLOCK).div_ceil(WARPS) } else { 0 };
+    // Loaded even when it is not needed, so that a longer table never causes a compile.
+    let join = queue.kernels.join_splits()?;
+    if queue.is_dry() {
+        return check_blocks(grid[0].max(join_blocks)).map(drop);
+    }
+
+    let gpu = queue.stream.gpu;
     let token_bytes =
         inputs.k.shape[3] * inputs.k.dtype.size() + inputs.v.shape[3] * inputs.v.dtype.size();
     let bytes = (sizes.batch * sizes.kv_heads).saturating_mul(sizes.keys * token_bytes);
@@ -88,21 +89,32 @@ pub(super) fn attend(
         q: strided(&inputs.q),
         k,
         v,
-        pages: pages(queue, &addressing, &inputs.k, sizes.batch)?,
-        problem,
+        pages,
+        problem: problem(inputs, gpu),
         schedule,
-        outputs,
-        factors: serving.map(|serving| factors(queue, serving.factors)).unwrap_or_default(),
+        outputs: CacheOutputs {
+            out: strided(&call.out),
+            lse: call.lse.as_ref().map(per_query).unwrap_or_default(),
+            sinks: optional(&inputs.sinks, gpu),
+            partial_outs,
+            partial_weights,
+            splits: splits.count as i32,
+            width: width as i32,
+            rotated: serving.is_some_and(|serving| serving.format.is_rotated()).into(),
+        },
+        factors: serving.map(|serving| factors(queue, &serving.factors)).unwrap_or_default(),
         heads_per_tile: heads_per_tile as i32,
         tokens_per_tile: tokens_per_tile as i32,
         tokens_per_row: (1_usize << 16).div_ceil(heads_per_tile) as i32,
-        tiles_per_group: tiles_per_group as i32,
-        tiles_per_sequence: sizes.queries.div_ceil(tokens_per_tile) as i32,
-        split_keys: splits.keys as i32,
-        evicts_first: (reads_once && queue.stream.gpu.should_evict_first(bytes)).into(),
-        zero: Pointer::new(queue.stream.gpu.blank),
+        tiles_per_group: Divisor::new(tiles_per_group),
+        kv_heads: Divisor::new(sizes.kv_heads),
+        splits: Divisor::new(splits.count),
+        tiles_per_sequence: Divisor::new(sizes.queries.div_ceil(tokens_per_tile)),
+        split_shift: splits.keys.ilog2() as i32,
+        aligned_queries: is_aligned(&inputs.q, CHUNK_BYTES).into(),
+        evicts_first: (reads_once && gpu.should_evict_first(bytes)).into(),
+        zero: Pointer::new(gpu.blank),
     };
-    let grid = [tiles.saturating_mul(splits.count), slices];
     match serving.and_then(|serving| serving.rope.as_ref()) {
         None => queue.launch(function, grid, &parameters),
         rope => queue.launch(
@@ -111,11 +123,7 @@ pub(super) fn attend(
             &TurnedCacheAttention { call: parameters, rope: rotation(rope) },
         ),
     }?;
-    let join_blocks =
-        if splits.count > 1 { (out_rows * width / KvFormat::BLOCK).div_ceil(WARPS) } else { 0 };
-    // Loaded even when it is not needed, so that a longer table never causes a compile.
-    let join = queue.kernels.support(Support::JoinSplits)?.starting_early(queue.stream.gpu);
-    queue.launch(join, [join_blocks, 1], &outputs)
+    queue.launch(join, [join_blocks, 1], &parameters.outputs)
 }
 
 pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {
@@ -125,7 +133,7 @@ pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {
         sources: call.new.each_ref().map(strided),
         codes: call.codes.each_ref().map(strided),
         scales: call.block_scales.map(|scales| scales.each_ref().map(strided)).unwrap_or_default(),
-        factors: factors(queue, call.factors),
+        factors: factors(queue, &call.factors),
         token_offsets: call
             .addressing
             .token_offsets
@@ -173,9 +181,9 @@ pub(super) fn pages(
 
 pub(super) fn factors<const N: usize>(
     queue: &Queue<'_>,
-    factors: [Option<Operand>; N],
+    factors: &[Option<Operand>; N],
 ) -> [Strided; N] {
-    factors.map(|factors| super::problem::optional(&factors, queue.stream.gpu))
+    factors.each_ref().map(|factors| optional(factors, queue.stream.gpu))
 }
 
 pub(super) fn rotation(rope: Option<&Rope>) -> Rotation {

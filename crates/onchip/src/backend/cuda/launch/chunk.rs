@@ -7,9 +7,9 @@ use super::operands::{is_usable, per_query, rows, strided};
 use super::problem::problem;
 use super::queue::Queue;
 use super::schedule::Offsets;
-use crate::backend::cuda::hopper::GROUP_ROWS;
+use crate::backend::cuda::hopper::{GROUP_ROWS, PAGE_BOX_ROWS};
 use crate::backend::cuda::parameters::{
-    ForwardOutputs, HopperCacheForward, HopperForward, Rows, TurnQueries,
+    ForwardOutputs, HopperCacheForward, HopperForward, Rows, TensorMap, TurnQueries,
 };
 use crate::backend::cuda::pass::{CHUNK_BYTES, Pass};
 use crate::backend::cuda::runtime::Function;
@@ -49,8 +49,9 @@ pub(super) fn attend(
         "the hopper family takes up to {MAX_TOKENS} queries over a cache; split the batch"
     );
     let paged = addressing.page_table.is_some();
-    let k = rows(&queue.aligned(&inputs.k, CHUNK_BYTES, paged)?);
-    let v = rows(&queue.aligned(&inputs.v, CHUNK_BYTES, paged)?);
+    let k = queue.aligned(&inputs.k, CHUNK_BYTES, paged)?;
+    let v = queue.aligned(&inputs.v, CHUNK_BYTES, paged)?;
+    let has_boxes = k.shape[1] >= PAGE_BOX_ROWS && is_usable(&k) && is_usable(&v);
     let pages = pages(queue, addressing, &inputs.k, inputs.sizes.batch)?;
     let ragged = addressing.token_offsets.map(|offsets| queue.indices(&offsets)).transpose()?;
     let offsets = Some(Offsets {
@@ -86,14 +87,21 @@ pub(super) fn attend(
         |rows: Rows| Rows { batch_stride: rows.batch_stride - skipped * rows.token_stride, ..rows };
     let out = queue.output(&call.out);
     let lse = call.lse.as_ref().map(per_query).unwrap_or_default();
+    let boxes = |cache| match has_boxes {
+        true => queue.tensor_map(cache, PAGE_BOX_ROWS, false),
+        false => Ok(TensorMap::default()),
+    };
     let call = HopperForward {
         q: queue.tensor_map(&q, GROUP_ROWS, true)?,
+        k: boxes(&k)?,
+        v: boxes(&v)?,
         problem: problem(&packed, queue.stream.gpu),
         schedule,
         outputs: ForwardOutputs { out: rebased(out.rows), lse: rebased(lse) },
-        factors: factors(queue, serving.factors),
+        factors: factors(queue, &serving.factors),
         ..HopperForward::default()
     };
-    queue.launch(function, grid, &HopperCacheForward { call, pages, k, v })?;
+    let (k, v, has_boxes) = (rows(&k), rows(&v), has_boxes.into());
+    queue.launch(function, grid, &HopperCacheForward { call, pages, k, v, has_boxes })?;
     queue.deliver(&out)
 }

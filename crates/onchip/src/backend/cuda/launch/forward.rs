@@ -65,10 +65,9 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
                     schedule,
                     outputs,
                     value_blocks,
-                    factors: cache::factors(
-                        queue,
-                        call.serving.as_ref().map_or([None; 3], |serving| serving.factors),
-                    ),
+                    factors: (call.serving.as_ref())
+                        .map(|serving| cache::factors(queue, &serving.factors))
+                        .unwrap_or_default(),
                 };
                 queue.launch(function, grid, &parameters)?;
             }

@@ -44,12 +44,11 @@ pub(super) fn per_query(operand: &Operand) -> Rows {
     Rows { first: first(operand), batch_stride, token_stride, head_stride }
 }
 
-/// Whether every row is contiguous, and starts at a multiple of `alignment` bytes.
+/// Whether every row is contiguous, and starts at a multiple of `alignment` bytes, a power of two.
 pub(super) fn is_aligned(operand: &Operand, alignment: usize) -> bool {
-    let aligned = |bytes: &i64| bytes % alignment as i64 == 0;
+    let [batch, token, head, _] = byte_strides(operand);
     (operand.strides[3] == 1 || operand.shape[3] == 1)
-        && operand.first.addr().is_multiple_of(alignment)
-        && byte_strides(operand)[..3].iter().all(aligned)
+        && (operand.first.addr() | (batch | token | head) as usize) & (alignment - 1) == 0
 }
 
 /// Whether every row is whole, aligned chunks, as TMA and vector loads need.

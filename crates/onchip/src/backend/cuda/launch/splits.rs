@@ -23,7 +23,7 @@ pub(super) struct Workload {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Splits {
     pub count: usize,
-    /// The fewest keys that a split gets while any are left; when batch-invariant, exactly so many.
+    /// A power of two: a sequence uses one split for each so many keys, while there are splits.
     pub keys: usize,
 }
 
@@ -31,6 +31,9 @@ impl Splits {
     pub fn choose(
         &Workload { tiles, resident_blocks, keys, partial_bytes, batch_invariant }: &Workload,
     ) -> Self {
+        if keys <= GRAIN && !batch_invariant {
+            return Self { count: 1, keys: GRAIN };
+        }
         let affordable = (MAX_PARTIAL_BYTES / partial_bytes.max(1)).max(1);
         if batch_invariant {
             // A block can also work through all the splits itself, with the same result.
@@ -54,7 +57,8 @@ impl Splits {
             .min_by_key(time)
             .unwrap_or(1);
         // The fuller the card is without splits, the less a short sequence gains from them.
-        Self { count, keys: GRAIN * (4 * tiles.min(resident_blocks) / resident_blocks).max(1) }
+        let quarters = 4 * tiles.min(resident_blocks) / resident_blocks;
+        Self { count, keys: GRAIN * quarters.next_power_of_two() }
     }
 }
 

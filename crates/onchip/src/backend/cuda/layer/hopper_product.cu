@@ -86,9 +86,10 @@ struct Codes {
         UNROLL for (int i = 0; i < STRIPS * UNITS; i++) {
             const u32 strip = min(column + i / UNITS * STRIP, call.results.columns - 1) / u32(STRIP);
             const u32 input = min(depth + i % UNITS * UNIT, call.results.depth - 1);
-            const char* group = row_address(call.weights, 0, strip, 0) + u64(input / GROUP) * GROUP_BYTES;
-            units[i / UNITS][i % UNITS].load(group, input);
-            UNROLL for (int half = 0; half < 2; half++) scales[i / UNITS][i % UNITS][half] = scales_of(group)[lane_row() + 8 * half];
+            const char* codes = row_address(call.weights, 0, strip, 0);
+            const char* terms = codes + all_code_bytes(call.results.depth) + u64(input / GROUP) * TERM_BYTES;
+            units[i / UNITS][i % UNITS].load(codes + u64(input / UNIT) * UNIT_BYTES, terms);
+            UNROLL for (int half = 0; half < 2; half++) scales[i / UNITS][i % UNITS][half] = scales_of(terms)[lane_row() + 8 * half];
         }
     }
 

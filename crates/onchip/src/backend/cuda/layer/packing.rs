@@ -1,8 +1,8 @@
 //! Quantised weights in the order that `weights.cuh` reads them.
 //!
-//! After a header come strips of 16 outputs, and in each strip its groups. A group is its codes, then 16 f16
-//! scales, then 16 zero points if there are any. Codes and zero points count from 0, and the codes of each 32
-//! inputs are dealt to the lanes of a warp as `mma` wants its right operand.
+//! After a header come strips of 16 outputs. A strip has the codes of all its groups, which so fill whole cache
+//! lines, and then each group's terms: 16 f16 scales, and 16 zero points if there are any. Codes and zero points
+//! count from 0, and the codes of each 32 inputs are dealt to the lanes of a warp as `mma` wants its right operand.
 
 use std::num::NonZero;
 
@@ -19,18 +19,22 @@ pub(crate) const HEADER_BYTES: usize = 128;
 const SHRINK: f32 = 1.0 / 256.0;
 
 pub(crate) fn group_bytes(format: WeightFormat) -> usize {
-    code_bytes(format) + STRIP * (2 + usize::from(format.has_zero_point()))
+    code_bytes(format) + term_bytes(format)
 }
 
 pub(crate) fn strip_bytes(format: WeightFormat, inputs: usize) -> usize {
-    inputs.div_ceil(format.group_size()) * group_bytes(format)
+    (inputs.div_ceil(format.group_size()) * group_bytes(format)).next_multiple_of(HEADER_BYTES)
+}
+
+fn term_bytes(format: WeightFormat) -> usize {
+    STRIP * (2 + usize::from(format.has_zero_point()))
 }
 
 fn code_bytes(format: WeightFormat) -> usize {
     STRIP * format.group_size() * format.bits() / 8
 }
 
-/// Where in a group one output's parts lie.
+/// Where one output's parts lie, in a group's codes and in its terms.
 struct Places {
     /// The bit at which each code starts.
     codes: Vec<usize>,
@@ -51,8 +55,8 @@ impl Places {
             };
             Self {
                 codes: (0..format.group_size()).map(bit).collect(),
-                scale: code_bytes(format) + 2 * output,
-                zero_point: code_bytes(format) + 2 * STRIP + output,
+                scale: 2 * output,
+                zero_point: 2 * STRIP + output,
             }
         })
     }
@@ -102,17 +106,19 @@ fn pack_output(matrix: &QuantizedMatrix, output: usize, places: &Places, strip: 
     let (format, inputs) = (matrix.format(), matrix.shape()[1]);
     let raised = |code: i8| code.wrapping_sub(*format.code_range().start()) as u8;
     let codes = matrix.codes[output * inputs..][..inputs].chunks(format.group_size());
-    let groups = strip.chunks_mut(group_bytes(format)).zip(codes);
-    for (index, (group, codes)) in (output * matrix.groups_per_row()..).zip(groups) {
+    let (groups, terms) = strip.split_at_mut(matrix.groups_per_row() * code_bytes(format));
+    let groups = groups.chunks_mut(code_bytes(format)).zip(terms.chunks_mut(term_bytes(format)));
+    let groups = groups.zip(codes);
+    for (index, ((group, terms), codes)) in (output * matrix.groups_per_row()..).zip(groups) {
         let zero_point = matrix.zero_points.get(index).copied();
         // A short group is filled up with weights of 0.
         let codes = codes.iter().copied().chain(std::iter::repeat(zero_point.unwrap_or(0)));
         for (&bit, code) in places.codes.iter().zip(codes) {
             group[bit / 8] |= raised(code) << (bit % 8);
         }
-        group[places.scale..][..2].copy_from_slice(&matrix.scales[index].to_le_bytes());
+        terms[places.scale..][..2].copy_from_slice(&matrix.scales[index].to_le_bytes());
         if let Some(zero_point) = zero_point {
-            group[places.zero_point] = raised(zero_point);
+            terms[places.zero_point] = raised(zero_point);
         }
     }
 }
@@ -125,15 +131,17 @@ pub(crate) fn unpack(packed: &[u8], matrix: &mut QuantizedMatrix) {
     for (output, row) in matrix.codes.chunks_mut(inputs.max(1)).enumerate() {
         let strip = &packed[HEADER_BYTES + output / STRIP * strip_bytes(format, inputs)..];
         let places = &places[output % STRIP];
-        let pairs = strip.chunks(group_bytes(format)).zip(row.chunks_mut(format.group_size()));
-        for (index, (group, codes)) in (output * groups..).zip(pairs) {
+        let (codes, terms) = strip.split_at(groups * code_bytes(format));
+        let pairs = codes.chunks(code_bytes(format)).zip(terms.chunks(term_bytes(format)));
+        let pairs = pairs.zip(row.chunks_mut(format.group_size()));
+        for (index, ((group, terms), codes)) in (output * groups..).zip(pairs) {
             for (code, &bit) in codes.iter_mut().zip(&places.codes) {
                 *code = lowered(group[bit / 8] >> (bit % 8));
             }
             matrix.scales[index] =
-                f16::from_le_bytes([group[places.scale], group[places.scale + 1]]);
+                f16::from_le_bytes([terms[places.scale], terms[places.scale + 1]]);
             if let Some(zero_point) = matrix.zero_points.get_mut(index) {
-                *zero_point = lowered(group[places.zero_point]);
+                *zero_point = lowered(terms[places.zero_point]);
             }
         }
     }

@@ -206,11 +206,15 @@ fn tiled(&product: &Product, shape: Shape) -> Result<Build, String> {
             && columns.is_multiple_of(width)
             && warps.is_multiple_of(members);
         let held = height * width / WARP_THREADS
-            + if quantized && wide { 2 * height } else { height / 2 + usize::from(wide) * width };
+            + match (quantized, wide) {
+                (true, true) => 2 * height,
+                (true, false) if height == 16 => group / 4,
+                _ => height / 2 + usize::from(wide) * width,
+            };
         let teams = divides.then(|| warps / members)?;
         let grain = if group.is_multiple_of(teams * step) { group } else { teams * step };
         let depth =
-            product.tiles.depth.unwrap_or(usual_depth.min(64 * teams).next_multiple_of(grain));
+            product.tiles.depth.unwrap_or(usual_depth.min(group.max(64) * teams).next_multiple_of(grain));
         let whole = depth.is_multiple_of(teams * step) && depth.is_multiple_of(group);
         (whole && held + 48 <= registers(warps, 1)).then_some((height, width, teams, depth, held))
     };

@@ -10,6 +10,9 @@ struct Place {
     INLINE Place(const ProductResults& results, u32 index, int tile_rows) {
         constexpr u32 BAND = 8;
         const u32 down = divide_up(results.rows, tile_rows), across = divide_up(results.columns, COLUMNS);
+        outer = inner = row = 0, column = index * COLUMNS;
+        // Few rows make a short call, in which the divisions would show.
+        if (down == 1 && index < across) return;
         const u32 batch = index / (down * across), own = index % (down * across);
         const u32 first = own / (BAND * across) * BAND, height = min(BAND, down - first), rest = own % (BAND * across);
         outer = batch / (results.out.last[1] + 1), inner = batch % (results.out.last[1] + 1);

@@ -7,7 +7,8 @@
 #include "weights.cuh"
 
 constexpr int TEAM_WARPS = ROWS / WARP_ROWS * (COLUMNS / WARP_COLUMNS), TEAM_DEPTH = DEPTH / TEAMS;
-constexpr int STRIP_BYTES = DEPTH / GROUP * GROUP_BYTES;
+// A stage of quantised weights has the codes of all its strips, and then their terms.
+constexpr int STRIPS = COLUMNS / STRIP, STRIP_CODES = DEPTH / GROUP * CODE_BYTES, STRIP_TERMS = DEPTH / GROUP * TERM_BYTES;
 
 using Left = Swizzled<LEFT_DEPTH_MAJOR ? ROWS : DEPTH, LEFT_DEPTH_MAJOR>;
 using Right = Swizzled<RIGHT_DEPTH_MAJOR ? COLUMNS : DEPTH, RIGHT_DEPTH_MAJOR, RIGHT_DTYPE>;
@@ -49,10 +50,12 @@ INLINE void start_stage(const TiledProduct& call, const Place& place, int stage,
     const Copier copier(call.right_evicts_first);
     if (depth < results.depth) {
         if constexpr (QUANTIZED) {
-            const int strip = place.column / STRIP, group = depth / GROUP;
-            start_copy<COLUMNS / STRIP, STRIP_BYTES, false, false>(
-                right_at(stage).offset, row_address(call.right, 0, strip, 0) + i64(group) * GROUP_BYTES, call.right.token_stride,
-                divide_up(results.columns, STRIP) - strip, call.right.token_stride - i64(group) * GROUP_BYTES, copier);
+            const u32 first = u32(place.column) / STRIP, strips = divide_up(results.columns, STRIP) - first, offset = right_at(stage).offset;
+            const i64 group = u32(depth) / GROUP, groups = divide_up(results.depth - depth, GROUP), stride = call.right.token_stride;
+            const char *codes = row_address(call.right, 0, first, 0), *terms = codes + all_code_bytes(results.depth);
+            start_copy<STRIPS, STRIP_CODES, false, false>(offset, codes + group * CODE_BYTES, stride, strips, groups * CODE_BYTES, copier);
+            start_copy<STRIPS, STRIP_TERMS, false, false>(offset + STRIPS * STRIP_CODES, terms + group * TERM_BYTES, stride, strips,
+                                                          groups * TERM_BYTES, copier);
         } else {
             start_copy<COLUMNS>(right_at(stage), call.right, place, place.column, results.columns, depth, results.depth, copier);
         }
@@ -77,22 +80,31 @@ INLINE void load_parts(u32 (&parts)[PARTS][4], const Left& left, int row, int de
     }
 }
 
-// Adds one unit of each of the warp's strips. Whole numbers meet the left operand, and the scales meet the
+// The inputs that are summed before their scale is applied: as many of a group as a warp has registers for.
+constexpr int longest_run(int run) { return run > UNIT && (GROUP % run != 0 || TEAM_DEPTH % run != 0) ? longest_run(run / 2) : run; }
+constexpr int RUN = longest_run(WARP_ROWS == 16 && PARTS == 1 ? GROUP : UNIT);
+
+// Adds one run of each of the warp's strips. Whole numbers meet the left operand, and the scales meet the
 // sums, so no weight is ever rounded.
-INLINE void multiply_unit(Sums& sums, const Left& left, u32 strips, int depth) {
-    u32 a[WARP_ROWS / 16][2][PARTS][4];
-    UNROLL for (int i = 0; i < WARP_ROWS / 8; i++) load_parts(a[i / 2][i % 2], left, i / 2 * 16, depth + i % 2 * 16);
+INLINE void multiply_run(Sums& sums, const Left& left, const char* stage, int first_strip, u32 depth) {
+    u32 a[WARP_ROWS / 16][RUN / 16][PARTS][4];
+    UNROLL for (int m = 0; m < WARP_ROWS / 16; m++) {
+        UNROLL for (int k = 0; k < RUN / 16; k++) load_parts(a[m][k], left, 16 * m, depth + 16 * k);
+    }
     UNROLL for (int strip = 0; strip < WARP_COLUMNS / STRIP; strip++) {
-        const char* group = shared_pointer<char>(strips + strip * STRIP_BYTES + u32(depth) / GROUP * GROUP_BYTES);
-        Unit unit;
-        unit.load(group, depth);
-        u32 b[2][4];
-        UNROLL for (int step = 0; step < 2; step++) unit.levels(b[step], step);
+        const char* codes = stage + (first_strip + strip) * STRIP_CODES + depth / UNIT * UNIT_BYTES;
+        const char* terms = stage + STRIPS * STRIP_CODES + (first_strip + strip) * STRIP_TERMS + depth / GROUP * TERM_BYTES;
+        u32 b[RUN / 16][4];
+        UNROLL for (int k = 0; k < RUN / UNIT; k++) {
+            Unit unit;
+            unit.load(codes + k * UNIT_BYTES, terms);
+            UNROLL for (int step = 0; step < 2; step++) unit.levels(b[2 * k + step], step);
+        }
         UNROLL for (int half = 0; half < 2; half++) {
-            const u32 scales = *reinterpret_cast<const u32*>(scales_of(group) + 8 * half + lane_column());
+            const u32 scales = *reinterpret_cast<const u32*>(scales_of(terms) + 8 * half + lane_column());
             UNROLL for (int m = 0; m < WARP_ROWS / 16; m++) {
                 float levels[4] = {}, *four = sums[m] + 8 * strip + 4 * half;
-                UNROLL for (int i = 0; i < 2 * PARTS; i++) mma(levels, a[m][i % 2][i / 2], b[i % 2] + 2 * half);
+                UNROLL for (int i = 0; i < RUN / 16 * PARTS; i++) mma(levels, a[m][i % (RUN / 16)][i / (RUN / 16)], b[i % (RUN / 16)] + 2 * half);
                 UNROLL for (int i = 0; i < 4; i++) four[i] = fmaf(levels[i], widen_half(scales, i % 2, F16), four[i]);
             }
         }
@@ -132,8 +144,8 @@ KERNEL(const __grid_constant__ TiledProduct call) {
         __syncthreads();
         start_stage(call, place, stage == 0 ? LEFT_STAGES - 1 : stage - 1, depth + (LEFT_STAGES - 1) * DEPTH);
         if constexpr (QUANTIZED) {
-            ROLLED for (int k = 0; k < TEAM_DEPTH; k += UNIT) {
-                multiply_unit(sums, left_at(stage).from(row), right_at(stage).offset + column / STRIP * STRIP_BYTES, first_depth + k);
+            ROLLED for (int k = 0; k < TEAM_DEPTH; k += RUN) {
+                multiply_run(sums, left_at(stage).from(row), shared_pointer<char>(right_at(stage).offset), column / STRIP, first_depth + k);
             }
         } else {
             multiply<TEAM_DEPTH>(sums, left_at(stage).from(row, first_depth), right_at(stage).from(column, first_depth));

@@ -5,7 +5,8 @@
 #include "base.cuh"
 
 constexpr int STRIP = 16, UNIT = 32, UNIT_BYTES = STRIP * UNIT * BITS / 8;
-constexpr int CODE_BYTES = GROUP / UNIT * UNIT_BYTES, GROUP_BYTES = CODE_BYTES + STRIP * (2 + ZERO_POINT);
+// Of one group. Its terms are its scales and zero points.
+constexpr int CODE_BYTES = GROUP / UNIT * UNIT_BYTES, TERM_BYTES = STRIP * (2 + ZERO_POINT);
 // Codes are whole numbers below 256, which either 16-bit type holds exactly.
 constexpr int OPERAND_DTYPE = DTYPE == F16 ? F16 : BF16;
 
@@ -38,12 +39,10 @@ struct Unit {
     alignas(16) u32 words[BITS == 4 ? 2 : 4];
     u32 zero_points[2];
 
-    // `group` is where the group that holds input `depth` of the strip starts.
-    INLINE void load(const char* group, int depth) {
-        const char* codes = group + u32(depth) % GROUP / UNIT * UNIT_BYTES;
+    INLINE void load(const char* codes, const char* terms) {
         if constexpr (BITS == 4) *reinterpret_cast<uint2*>(words) = reinterpret_cast<const uint2*>(codes)[lane()];
         else *reinterpret_cast<uint4*>(words) = reinterpret_cast<const uint4*>(codes)[lane()];
-        const auto* stored = reinterpret_cast<const unsigned char*>(group + CODE_BYTES + 2 * STRIP);
+        const auto* stored = reinterpret_cast<const unsigned char*>(terms + 2 * STRIP);
         UNROLL for (int half = 0; half < 2; half++) zero_points[half] = ZERO_POINT ? stored[lane() / 4 + 8 * half] : 1 << BITS >> 1;
     }
 
@@ -57,4 +56,7 @@ struct Unit {
     }
 };
 
-INLINE const u16* scales_of(const char* group) { return reinterpret_cast<const u16*>(group + CODE_BYTES); }
+INLINE const u16* scales_of(const char* terms) { return reinterpret_cast<const u16*>(terms); }
+
+// Where the terms start in a strip of `depth` inputs.
+INLINE i64 all_code_bytes(int depth) { return i64(divide_up(depth, GROUP)) * CODE_BYTES; }

@@ -73,7 +73,7 @@ unsafe impl Send for Function {}
 // SAFETY: as above.
 unsafe impl Sync for Function {}
 
-/// Keeps a card's context current on this thread, and then leaves the thread as it was.
+/// Keeps a card's context current on this thread, and then gives the thread back any that it had.
 pub(crate) struct Entered {
     pushed: bool,
 }
@@ -158,8 +158,13 @@ impl Gpu {
     pub fn enter(&self) -> Result<Entered> {
         // SAFETY: the context is retained for good.
         unsafe {
-            let pushed = output(|current| call!(cuCtxGetCurrent(current)))? != self.context;
-            if pushed {
+            let current = output(|current| call!(cuCtxGetCurrent(current)))?;
+            // A thread with no context may keep the first card's, which is what CUDA's runtime would give it.
+            let stays = current.is_null() && self.ordinal == 0;
+            let pushed = current != self.context && !stays;
+            if stays {
+                call!(cuCtxSetCurrent(self.context))?;
+            } else if pushed {
                 call!(cuCtxPushCurrent_v2(self.context))?;
             }
             Ok(Entered { pushed })
