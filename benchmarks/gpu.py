@@ -4,6 +4,7 @@
     python benchmarks/gpu.py forward backward -d 128 -s 4096 --causal yes --json results.json
     python benchmarks/gpu.py decode invariant --batch 1 16 --family mma
     python benchmarks/gpu.py layers                          # gemm, int4 and norms
+    python benchmarks/gpu.py wgpu                            # needs the command, or ONCHIP_BIN
 
 A ratio above 1 means that onchip is faster. "error" is the largest error against float64, as a
 share of what is allowed. The exit status is 1 if any row failed.
@@ -28,6 +29,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gpu_serving
+import gpu_wgpu
 import layers
 import onchip
 from accuracy import check
@@ -86,7 +88,7 @@ GRIDS = {
     "mma99-backward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, True, limits=_SMALL),
 }
 SECTIONS = (*GRIDS, "packed-forward", "packed-backward", "flex", "host", "compile")
-SECTIONS += (*gpu_serving.SECTIONS, *layers.SECTIONS)
+SECTIONS += (*gpu_serving.SECTIONS, *layers.SECTIONS, "wgpu")
 
 _COLD_COMPILE = """
 import sys, time, onchip
@@ -144,6 +146,8 @@ class Benchmark:
             self.packed(name, name.endswith("backward"))
         elif name in gpu_serving.SECTIONS:
             self.serving(name)
+        elif name == "wgpu":
+            gpu_wgpu.run(self.results, self.timer, self.family)
         elif name in layers.SECTIONS:
             setting = layers.GPU_GRID, torch.bfloat16, self.device, {"family": self.family}
             layers.Layers(self.results, self.timer, *setting).run(name)
@@ -279,7 +283,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("-s", "--length", type=int, nargs="+", choices=(1024, 4096, 16384))
     parser.add_argument("--causal", choices=("yes", "no"))
     parser.add_argument("--batch", type=int, nargs="+", help="keeps these batch sizes of caches")
-    parser.add_argument("--family", help="the kernel family, for serving and layers")
+    parser.add_argument("--family", help="the kernel family, for serving, layers and wgpu")
     parser.add_argument("--seconds", type=float, default=0.15, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)

@@ -6,11 +6,14 @@ use super::shader::{Access, Shader, halves, parameters, vectors};
 use super::tier::{Class, Tier};
 use crate::error::Result;
 use crate::spec::Ceilings;
-use crate::spec::call::Action;
+use crate::spec::call::{Action, Scratch};
 use crate::tensor::DType;
 
 const CHAINS: usize = 4;
 const TRIES: usize = 5;
+const COPY_THREADS: usize = 256;
+/// For aligning scratch memory.
+const SPARE: usize = 256;
 
 parameters! {
     struct Loop {
@@ -42,6 +45,17 @@ impl Kernel for Ceiling {
     }
 }
 
+#[derive(Debug)]
+pub(super) struct CopyCeiling;
+
+impl Kernel for CopyCeiling {
+    fn shader(&self, tier: &Tier) -> Result<Shader> {
+        let source = include_str!("copy_ceiling.wgsl");
+        let shader = Shader::new::<Loop>("copy", tier, COPY_THREADS, &[source]);
+        Ok(shader.write("out", Access::Quads).read(&["x"]))
+    }
+}
+
 pub(super) fn measure(kernels: &Kernels, dtype: DType) -> Result<Ceilings> {
     let gpu = &kernels.gpu;
     let best_seconds = |work: &mut dyn FnMut() -> Result<()>| {
@@ -49,8 +63,21 @@ pub(super) fn measure(kernels: &Kernels, dtype: DType) -> Result<Ceilings> {
     };
     let bytes =
         gpu.buffer_bytes.min(if gpu.offer.class == Class::Discrete { 512 << 20 } else { 64 << 20 });
-    let (source, target) = (gpu.buffer(bytes)?, gpu.buffer(bytes)?);
-    let seconds = best_seconds(&mut || gpu.queue()?.copy(source.clone(), target.clone()))?;
+    let (copier, memory) = (kernels.get(&CopyCeiling)?, gpu.queue()?.allocate(2 * bytes + SPARE)?);
+    let first = std::ptr::without_provenance_mut(memory.address);
+    let shape = [1, 1, bytes / (32 * COPY_THREADS), 8 * COPY_THREADS];
+    let seconds = best_seconds(&mut || {
+        let lent = Some(Scratch { first, bytes: memory.bytes });
+        let launched = execute(kernels, lent, Action::Run, |steps| {
+            let mut take = |name| {
+                let tensor = steps.take(DType::F32, shape, ROW_MAJOR);
+                tensor.map(|tensor| Use::new(name, tensor, Follow::ROWS))
+            };
+            let uses = [take("out")?, take("x")?];
+            steps.launch(&copier, Grid::new([1, 1, shape[2], 1], shape[3]), &Loop::default(), &uses)
+        });
+        launched.map(drop)
+    })?;
 
     let pipeline = kernels.get(&Ceiling(dtype))?;
     let (threads, workgroups) = (pipeline.shader.threads, 8 * gpu.offer.class.workgroups());

@@ -13,7 +13,7 @@ fn multiply() {
 }
 
 fn run(workgroup: u32) {
-    for (var i = thread; i < SIDE * SIDE / 4; i += THREADS) { put_halves(OPERAND_AT + i, vec4f(launch.call.factor)); }
+    for (var i = thread; i < SIDE * SIDE / 4; i += THREADS) { put_halves(OPERAND_AT + i, vec4<f16>(vec4f(launch.call.factor))); }
     for (var i = thread; i < CHAINS * SIDE * SIDE / 4; i += THREADS) { put(RESULTS_AT + i, vec4f()); }
     workgroupBarrier();
     if subgroup == 0 { multiply(); }

@@ -1,7 +1,7 @@
 //! The wgpu back end, for Metal, Vulkan and DirectX 12.
 //!
 //! Imports run down this list: `attention` and `layer` (kernels, and the steps of each call), `launch`, `kernels`,
-//! `runtime` (all that speaks to wgpu), `shader`, `tier`.
+//! `runtime` (all that speaks to wgpu), `shader`, `unroll`, `tier`.
 
 mod attention;
 mod ceilings;
@@ -14,6 +14,7 @@ mod shader;
 mod tests;
 mod tier;
 mod transfer;
+mod unroll;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -5,13 +5,15 @@ use std::fmt::{Display, Write};
 use onchip_plan::{Buffer, Planner};
 
 use super::tier::{Matrices, Tier};
+use super::unroll::unrolled;
 use crate::error::{Result, error};
 use crate::tensor::DType;
 
 const COMMON: [&str; 2] =
     [include_str!("common/numbers.wgsl"), include_str!("common/tensors.wgsl")];
 pub(crate) const ROPE: &str = include_str!("common/rope.wgsl");
-/// For the few words that a kernel reads with `workgroupUniformLoad`, which cannot lie in its arena.
+/// For the few words that a kernel reads with `workgroupUniformLoad`, which cannot lie in its arena. Each such
+/// variable has a multiple of 16 bytes, or it could put an arena where matrices cannot be loaded from.
 const UNIFORM_BYTES: usize = 64;
 
 /// How a kernel touches a tensor.
@@ -176,6 +178,7 @@ impl Shader {
             false => include_str!("common/vector_arenas.wgsl"),
         };
         self.source(arenas)
+            .source(include_str!("common/halves.wgsl"))
             .number("SIDE", size)
             .declare(format_args!("alias Left = coop_mat{size}x{size}<f16, A>;"))
             .declare(format_args!("alias Right = coop_mat{size}x{size}<f16, B>;"))
@@ -244,6 +247,7 @@ impl Shader {
         for (name, value) in numbers {
             let _ = writeln!(text, "const {name}: u32 = {value};");
         }
+        let _ = writeln!(text, "const NARROWS_TO_EVEN: bool = {};", self.tier.narrows_to_even);
         let _ = writeln!(text, "struct Call {{ {}}}", self.fields);
         let entry = match self.subgroups {
             true => include_str!("common/subgroups.wgsl"),
@@ -252,7 +256,7 @@ impl Shader {
         text += &self.declarations;
         text += &self.accessors();
         text.extend(COMMON.iter().chain(&self.sources).chain([&entry]).copied());
-        text
+        unrolled(&text)
     }
 
     /// WGSL cannot pass a binding to a function. These take a slot's constant, and fold away once inlined.

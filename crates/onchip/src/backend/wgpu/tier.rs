@@ -56,6 +56,8 @@ pub(crate) struct Offer {
     /// The narrowest and the widest.
     pub subgroups: Option<[usize; 2]>,
     pub f16: bool,
+    /// Whether its driver is known to round to the nearest even f16, which WGSL leaves open.
+    pub narrows_to_even: bool,
     pub matrices: Option<Matrices>,
 }
 
@@ -90,6 +92,7 @@ pub(crate) struct Tier {
     pub workgroup_bytes: usize,
     pub storage_buffers: usize,
     pub matrices: Option<Matrices>,
+    pub narrows_to_even: bool,
     pub memory_reuse: bool,
 }
 
@@ -99,6 +102,7 @@ impl Tier {
         workgroup_bytes: DEFAULT_WORKGROUP_BYTES,
         storage_buffers: DEFAULT_STORAGE_BUFFERS,
         matrices: None,
+        narrows_to_even: false,
         memory_reuse: true,
     };
 
@@ -112,9 +116,9 @@ impl Tier {
                 tiers.join(" or ")
             )
         })?;
-        let &Offer { workgroup_bytes, storage_buffers, matrices, .. } = offer;
+        let &Offer { workgroup_bytes, storage_buffers, matrices, narrows_to_even, .. } = offer;
         let tier = match name {
-            TUNED => Self { name, workgroup_bytes, storage_buffers, matrices, ..Self::BASELINE },
+            TUNED => Self { name, workgroup_bytes, storage_buffers, matrices, narrows_to_even, ..Self::BASELINE },
             _ => Self::BASELINE,
         };
         let limit = options.shared_memory_limit.unwrap_or(usize::MAX);

@@ -44,7 +44,7 @@ fn run(workgroup: u32) {
 
     var value = load_turned(element, i32(token));
     if present(FACTOR) && element.column < columns_of(X) { value /= factor_of(FACTOR, sequence.index, index.z); }
-    value = rotate_block(value);
+    value = rotate_block(vec4f(value)).x;
     let code = type_of(CODES);
     if present(SCALES) {
         let extremes = max_over(vec4f(value, -value, f32(!is_finite(value)), 0.0), 32);

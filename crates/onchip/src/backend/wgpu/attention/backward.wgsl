@@ -11,8 +11,10 @@ var<private> first_summed_octet: u32;
 
 fn key_major() -> bool { return launch.call.key_major != 0; }
 fn of_values() -> bool { return launch.call.of_values != 0; }
-fn depth_of(operand: u32) -> u32 { return select(launch.call.value_dim, launch.call.head_dim, operand == FIRST); }
-fn summed_size() -> u32 { return select(launch.call.head_dim, launch.call.value_dim, of_values()); }
+
+fn depth_of(operand: u32) -> u32 {
+    return select(launch.call.head_dim, launch.call.value_dim, operand == SECOND || (operand == WEIGHED && of_values()));
+}
 
 fn index_of(nth: u32, is_key: bool) -> vec3u { return select(query_index(nth), key_index(nth), is_key); }
 
@@ -22,12 +24,30 @@ fn own_octet(operand: u32, row: u32, octet: u32) -> Octet {
     return within_row(loaded, octet, depth_of(operand), row < tile.rows);
 }
 
+fn other_slot(operand: u32) -> u32 { return select(select(SUMMED, OTHER_SECOND, operand == SECOND), OTHER, operand == FIRST); }
+fn other_row(operand: u32, column: u32) -> u32 { return row_at(other_slot(operand), index_of(step_columns.x + column, !key_major())); }
+fn has_other(column: u32) -> bool { return step_columns.x + column < step_columns.y; }
+fn other_quad(operand: u32, column: u32, nth: u32) -> vec4u { return load_quad(other_slot(operand), other_row(operand, column) + nth); }
+
 fn other_octet(operand: u32, column: u32, nth: u32) -> Octet {
-    let slot = select(select(SUMMED, OTHER_SECOND, operand == SECOND), OTHER, operand == FIRST);
     let octet = nth + select(0, first_summed_octet, operand == WEIGHED);
-    let loaded = load_octet(slot, DTYPE, row_at(slot, index_of(step_columns.x + column, !key_major())), octet);
-    let size = select(depth_of(operand), summed_size(), operand == WEIGHED);
-    return within_row(loaded, octet, size, step_columns.x + column < step_columns.y);
+    return within_row(load_octet(other_slot(operand), DTYPE, other_row(operand, column), octet), octet, depth_of(operand), has_other(column));
+}
+
+// Of the thread's four rows with its column `j`. A query's `own` statistics serve if the rows are queries.
+fn weights_at(j: u32, products: vec4f, returns: vec4f, own: Statistics) -> vec4f {
+    let rows = tile.first_row + own_rows();
+    let column = vec4u(step_columns.x + lane() + 8 * j);
+    let valid = (own_rows() < vec4u(tile.rows)) & (column < vec4u(step_columns.y));
+    var pairs = pairs_of(rows, column, valid);
+    var statistics = own;
+    if key_major() {
+        pairs = pairs_of(column, rows, valid);
+        let found = statistics_at(tile.sequence, pairs.heads.x, pairs.queries.x);
+        statistics = Statistics(found.xxxx, found.yyyy);
+    }
+    let gradients = gradients_of(products, returns, tile.sequence, pairs, statistics);
+    return select(gradients.uncapped, gradients.weights, of_values());
 }
 
 fn run(workgroup: u32) {
@@ -39,28 +59,22 @@ fn run(workgroup: u32) {
     if !of_values() { hold(SECOND); }
 
     let rows = tile.first_row + own_rows();
-    let has_row = own_rows() < vec4u(tile.rows);
     var statistics: Statistics;
-    if !key_major() { statistics = statistics_of(tile.sequence, pairs_of(rows, rows, has_row)); }
+    if !key_major() { statistics = statistics_of(tile.sequence, pairs_of(rows, rows, vec4(true))); }
     step_columns = select(keys_seen(), queries_seeing(), key_major());
+    request(FIRST, 0);
     for (; step_columns.x < step_columns.y; step_columns.x += COLUMNS) {
         let columns = min(step_columns.y - step_columns.x, COLUMNS);
-        var products = multiply(FIRST, tile.rows, columns);
+        var products = multiply(FIRST, select(SECOND, WEIGHED, of_values()), tile.rows, columns);
         var returns = mat4x4f();
-        if !of_values() { returns = multiply(SECOND, tile.rows, columns); }
+        if !of_values() { returns = multiply(SECOND, WEIGHED, tile.rows, columns); }
 
         var weights = mat4x4f();
-        for (var j = 0u; j < scored_columns(columns); j++) {
-            let column = vec4u(step_columns.x + lane() + 8 * j);
-            let valid = has_row & (column < vec4u(step_columns.y));
-            var pairs = pairs_of(rows, column, valid);
-            if key_major() {
-                pairs = pairs_of(column, rows, valid);
-                let own = statistics_at(tile.sequence, pairs.heads.x, pairs.queries.x);
-                statistics = Statistics(own.xxxx, own.yyyy);
-            }
-            let gradients = gradients_of(products[j], returns[j], tile.sequence, pairs, statistics);
-            weights[j] = select(gradients.uncapped, gradients.weights, of_values());
+        // The options have too much code to write out four times.
+        if GENERAL {
+            for (var j = 0u; j < divide_up(columns, 8); j++) { weights[j] = weights_at(j, products[j], returns[j], statistics); }
+        } else {
+            for (var j = 0u; j < 4; j++) { weights[j] = weights_at(j, products[j], returns[j], statistics); }
         }
         accumulate(weights, tile.rows, columns);
     }
@@ -69,7 +83,7 @@ fn run(workgroup: u32) {
     for (var chunk = 0u; chunk < CHUNKS; chunk++) {
         var octets = sums_of(chunk);
         let octet = first_summed_octet + 8 * chunk + lane();
-        for (var row = 0u; first_own_row() + row < min(tile.rows, first_own_row() + 4) && 8 * octet < summed_size(); row++) {
+        for (var row = 0u; first_own_row() + row < min(tile.rows, first_own_row() + 4) && 8 * octet < depth_of(WEIGHED); row++) {
             store_octet(GRADIENT, DTYPE, row_at(GRADIENT, index_of(rows[row], key_major())), octet, octets[row] * gain);
         }
     }

@@ -23,12 +23,12 @@ fn other_octet(operand: u32, column: u32, octet: u32) -> Octet {
 fn gradients_of_tile() -> mat4x4f {
     let rows = min(sequence.queries - corner.y, ROWS);
     let columns = min(sequence.keys - corner.z, COLUMNS);
-    var products = multiply(FIRST, rows, columns);
-    var returns = multiply(SECOND, rows, columns);
+    var products = multiply(FIRST, SECOND, rows, columns);
+    var returns = multiply(SECOND, FIRST, rows, columns);
     var pairs = Pairs(vec4u(corner.x), corner.y + own_rows(), vec4u(), vec4(false));
     let statistics = statistics_of(sequence, pairs);
     var gradients = mat4x4f();
-    for (var j = 0u; j < scored_columns(columns); j++) {
+    for (var j = 0u; j < divide_up(columns, 8); j++) {
         pairs.keys = vec4u(corner.z + lane() + 8 * j);
         pairs.valid = (own_rows() < vec4u(rows)) & vec4(lane() + 8 * j < columns);
         gradients[j] = gradients_of(products[j], returns[j], sequence, pairs, statistics).scores;
@@ -61,7 +61,7 @@ fn run(workgroup: u32) {
         sums = mat4x4f(columns.xxxx, columns.yyyy, columns.zzzz, columns.wwww);
     }
     let origin = select(first * vec4u(1, 1, ROWS, COLUMNS), vec4u(), serial);
-    for (var i = 0u; i < 16; i++) {
+    for (var i = 0u; i != 16; i++) {
         let index = origin + vec4u(0, 0, first_own_row() + i % 4, lane() + i / 4 * 8);
         if all(index <= last) {
             let at = position(SUMS, index);

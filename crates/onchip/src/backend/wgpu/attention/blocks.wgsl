@@ -15,11 +15,11 @@ fn element_of(workgroup: u32) -> Element {
 }
 
 // The orthonormal Walsh-Hadamard transform, which is its own inverse.
-fn rotate_block(own: f32) -> f32 {
+fn rotate_block(own: vec4f) -> vec4f {
     if launch.call.rotated == 0 { return own; }
     var value = own;
     for (var distance = 1u; distance < 32; distance *= 2) {
-        value = swap(vec4f(value), distance).x + select(value, -value, (thread & distance) != 0);
+        value = swap(value, distance) + select(value, -value, (thread & distance) != 0);
     }
     return value * 0.17677669529663687;
 }

@@ -54,7 +54,8 @@ pub(crate) fn forward(steps: &mut Steps<'_, '_>, call: &Forward) -> Result<Arc<P
     let rows = (sizes.queries * group).div_ceil(sequences);
     let factors = q_factor.is_some() || k_factor.is_some();
     let mut kernel = kernels::Forward::new(spec, &steps.kernels.tier, rows, factors);
-    kernel.general |= windows.len() > 1;
+    let decodes = kernel.prepares_queries();
+    kernel.general |= windows.len() > 1 && !decodes;
     let pipeline = steps.kernels.get(&kernel)?;
     if out.count() == 0 {
         return Ok(pipeline);
@@ -67,7 +68,12 @@ pub(crate) fn forward(steps: &mut Steps<'_, '_>, call: &Forward) -> Result<Arc<P
             (whole_blocks(problem.head_dim), whole_blocks(problem.value_dim));
         problem.rotated = 1;
     }
+    let rope = serving.and_then(|serving| serving.rope.as_ref()).filter(|_| decodes);
     let q = match serving {
+        _ if decodes => {
+            let compact = steps.is_compact(&inputs.q, part_of(&inputs.q, group));
+            steps.copy_unless(compact, inputs.q, HEAD_MAJOR)?
+        }
         Some(serving) if rotated || factors || spec.fp8_queries || serving.rope.is_some() => {
             let sequences = [
                 ("query_offsets", terms.query_offsets),
@@ -117,6 +123,8 @@ pub(crate) fn forward(steps: &mut Steps<'_, '_>, call: &Forward) -> Result<Arc<P
             Use::new("out", parts.as_ref().map_or(out, |parts| parts.memory), tiling.queries),
             Use::new("lse", lse.filter(|_| direct), tiling.queries),
             Use::new("q", q, tiling.queries),
+            Use::whole("q_factor", q_factor.filter(|_| decodes)),
+            Use::whole("k_factor", k_factor.filter(|_| decodes)),
             Use::new(
                 "table",
                 table,
@@ -134,12 +142,8 @@ pub(crate) fn forward(steps: &mut Steps<'_, '_>, call: &Forward) -> Result<Arc<P
         );
         uses.extend(terms.uses(tiling.scores));
         let problem = Problem { first_part: (index * splits) as u32, ..problem.window(window) };
-        steps.launch(
-            &pipeline,
-            grid,
-            &parts.as_ref().map_or(problem, |parts| parts.describe(problem)),
-            &uses,
-        )?;
+        let problem = parts.as_ref().map_or(problem, |parts| parts.describe(problem));
+        steps.launch_turning(&pipeline, grid, &problem.turning(rope), &uses, rope)?;
     }
     if let Some(parts) = parts {
         let others = [

@@ -4,17 +4,24 @@
 var<private> step_keys: vec2u;
 var<private> first_value_octet: u32;
 
-fn depth_of(operand: u32) -> u32 { return launch.call.head_dim; }
+fn depth_of(operand: u32) -> u32 { return select(launch.call.value_dim, launch.call.head_dim, operand == FIRST); }
 
 fn own_octet(operand: u32, row: u32, octet: u32) -> Octet {
     let loaded = load_float_octet(Q, row_at(Q, query_index(tile.first_row + row)), octet);
     return within_row(loaded, octet, launch.call.head_dim, row < tile.rows);
 }
 
+fn place_at(column: u32) -> vec2u { return place_of(tile.sequence, step_keys.x + column); }
+fn has_other(column: u32) -> bool { return step_keys.x + column < step_keys.y && in_window(place_at(column).x); }
+
+fn other_quad(operand: u32, column: u32, nth: u32) -> vec4u {
+    let slot = select(V, K, operand == FIRST);
+    return load_quad(slot, row_at(slot, vec3u(place_at(column), tile.kv_head)) + nth);
+}
+
 fn other_octet(operand: u32, column: u32, nth: u32) -> Octet {
-    let key = step_keys.x + column;
-    let place = place_of(tile.sequence, key);
-    let keep = key < step_keys.y && in_window(place.x);
+    let place = place_at(column);
+    let keep = has_other(column);
     if operand == FIRST {
         return within_row(stored_octet(K, K_SCALES, stored_at(K, K_SCALES, place), nth), nth, launch.call.head_dim, keep);
     }
@@ -25,7 +32,7 @@ fn other_octet(operand: u32, column: u32, nth: u32) -> Octet {
 fn pairs_at(j: u32) -> Pairs {
     let key = step_keys.x + lane() + 8 * j;
     var valid = key < step_keys.y;
-    if GENERAL { valid &= is_counted(place_of(tile.sequence, key).x); }
+    if GENERAL { valid &= is_counted(place_at(lane() + 8 * j).x); }
     return pairs_of(tile.first_row + own_rows(), vec4u(key), (own_rows() < vec4u(tile.rows)) & vec4(valid));
 }
 
@@ -39,11 +46,18 @@ fn run(workgroup: u32) {
 
     var peaks = vec4f(HIDDEN);
     var totals = vec4f();
-    for (step_keys = keys_of_split(split, COLUMNS); step_keys.x < step_keys.y; step_keys.x += COLUMNS) {
+    step_keys = keys_of_split(split, COLUMNS);
+    request(FIRST, 0);
+    for (; step_keys.x < step_keys.y; step_keys.x += COLUMNS) {
         let columns = min(step_keys.y - step_keys.x, COLUMNS);
-        var products = multiply(FIRST, tile.rows, columns);
+        var products = multiply(FIRST, WEIGHED, tile.rows, columns);
         var scores = mat4x4f(vec4f(HIDDEN), vec4f(HIDDEN), vec4f(HIDDEN), vec4f(HIDDEN));
-        for (var j = 0u; j < scored_columns(columns); j++) { scores[j] = scores_of(products[j], tile.sequence, pairs_at(j)).values; }
+        // The options have too much code to write out four times.
+        if GENERAL {
+            for (var j = 0u; j < divide_up(columns, 8); j++) { scores[j] = scores_of(products[j], tile.sequence, pairs_at(j)).values; }
+        } else {
+            for (var j = 0u; j < 4; j++) { scores[j] = scores_of(products[j], tile.sequence, pairs_at(j)).values; }
+        }
 
         let highest = max_over(max(max(scores[0], scores[1]), max(scores[2], scores[3])), 8);
         let rises = highest > peaks + SLACK;
@@ -55,7 +69,7 @@ fn run(workgroup: u32) {
         for (var j = 0u; j < 4; j++) { weights[j] = weights_of(scores[j], peaks); }
         totals = totals * factors + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
         if present(SALTS) {
-            for (var j = 0u; j < scored_columns(columns); j++) { weights[j] *= dropout(tile.sequence.index, pairs_at(j)); }
+            for (var j = 0u; j < divide_up(columns, 8); j++) { weights[j] *= dropout(tile.sequence.index, pairs_at(j)); }
         }
         accumulate(weights, tile.rows, columns);
     }

@@ -37,7 +37,7 @@ fn run(workgroup: u32) {
         }
     }
 
-    var value = rotate_block(normalised(vec4f(sum), total).x);
+    var value = rotate_block(normalised(vec4f(sum), total)).x;
     if present(V_FACTOR) { value *= factor_of(V_FACTOR, segment_of_token(element.index.x, element.index.y) - 1, element.index.z); }
     if !element.live || element.column >= columns_of(OUT) { return; }
     store_float(OUT, vec4u(element.index, element.column), value);

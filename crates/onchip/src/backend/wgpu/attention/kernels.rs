@@ -7,7 +7,7 @@ use onchip_plan::Buffer;
 
 use super::problem::Problem;
 use crate::backend::wgpu::kernels::Kernel;
-use crate::backend::wgpu::shader::{Access, Shader, exchange, first_fit, halves, vectors};
+use crate::backend::wgpu::shader::{Access, ROPE, Shader, exchange, first_fit, halves, vectors};
 use crate::backend::wgpu::tier::Tier;
 use crate::error::Result;
 use crate::spec::AttentionSpec;
@@ -20,6 +20,8 @@ pub(super) const SCORES: &str = include_str!("scores.wgsl");
 pub(super) const FRAGMENTS: &str = include_str!("fragments.wgsl");
 pub(super) const PRODUCTS: &str = include_str!("products.wgsl");
 pub(super) const GRADIENTS: &str = include_str!("gradients.wgsl");
+pub(super) const BLOCKS: &str = include_str!("blocks.wgsl");
+pub(super) const TURNED: &str = include_str!("turned.wgsl");
 const TILES: &str = include_str!("tiles.wgsl");
 const STORED: &str = include_str!("stored.wgsl");
 
@@ -78,6 +80,11 @@ impl Forward {
         Self { method, code, general: is_general(spec) }
     }
 
+    /// Whether it turns, rotates and multiplies its queries by itself, and takes them in any strides.
+    pub fn prepares_queries(&self) -> bool {
+        matches!(self.method, Method::Decode { .. })
+    }
+
     fn base(&self, name: &'static str, tier: &Tier, threads: usize, main: &'static str) -> Shader {
         let sources = [SEQUENCES, HIDDEN, SCORES, TILES, PAGES, STORED, main];
         Shader::new::<Problem>(name, tier, threads, &sources)
@@ -109,13 +116,17 @@ impl Kernel for Forward {
         // The steps: scoring, the softmax, the values, and after the loop the sum of the teams.
         let buffers = vec![
             vectors("queries", rows * widest / 4).live(0..3),
-            exchange(DECODE_THREADS).live(1..4).gap(2..3),
+            exchange(DECODE_THREADS).live(0..4).gap(2..3),
             vectors("weights", DECODE_THREADS * rows / 4).live(2..3),
-            vectors("places", DECODE_THREADS).live(2..3),
+            vectors("places", DECODE_THREADS).live(0..3),
             vectors("teams", 2 * DECODE_THREADS).live(4..5),
         ];
         self.base("decode", tier, DECODE_THREADS, include_str!("decode.wgsl"))
             .describe(format!("{traits} ({rows} x {DECODE_THREADS})"), [rows, usize::MAX])
+            .read(&["q_factor", "k_factor"])
+            .source(ROPE)
+            .source(BLOCKS)
+            .source(TURNED)
             .number("ROWS", rows)
             .plan(buffers)
     }

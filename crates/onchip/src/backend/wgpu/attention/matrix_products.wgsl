@@ -7,6 +7,7 @@ const DEPTH: u32 = 64 * CHUNKS;
 const STEPS: u32 = DEPTH / SIDE;
 const ACROSS: u32 = COLUMNS / SIDE;
 const STRIPS: u32 = ROWS / SIDE / WARPS;
+const LINES: u32 = COLUMNS * 8 / THREADS;
 // In vectors. The padding spreads rows over the banks.
 const PITCH: u32 = DEPTH / 4 + 2;
 const SCORE_PITCH: u32 = ROWS / 4 + 1;
@@ -16,25 +17,33 @@ const SLACK: f32 = 5.0;
 
 var<private> held: array<Left, HELD * STRIPS * STEPS>;
 var<private> sums: array<Sum, STRIPS * STEPS>;
+var<private> arriving: array<vec4u, LINES * CHUNKS>;
 // Counts the calls of `rescale`, and the last one in which a row changed.
 var<private> rescales: u32;
-var<workgroup> last_change: atomic<u32>;
+var<workgroup> last_change: array<atomic<u32>, 4>;
 
 fn strip_row(strip: u32) -> u32 { return (subgroup * STRIPS + strip) * SIDE; }
 // This also leaves out the subgroups beyond WARPS.
 fn has_rows(rows: u32) -> bool { return strip_row(0) < rows; }
 fn score_at(strip: u32, across: u32) -> u32 { return SPREAD * (SCORES_AT + across * SIDE * SCORE_PITCH + strip_row(strip) / 4); }
 
-fn put_octet(at: u32, item: u32, octet: Octet) {
-    let first = at + item / (DEPTH / 8) * PITCH + item % (DEPTH / 8) * 2;
-    put_halves(first, octet[0]);
-    put_halves(first + 1, octet[1]);
+// Eight threads take a line of the other side's tile, and it waits in their registers while the tile before is used.
+fn request(operand: u32, ahead: u32) {
+    for (var line = 0u; line < LINES; line++) {
+        for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+            arriving[line * CHUNKS + chunk] = other_quad(operand, ahead + line * THREADS / 8 + thread / 8, 8 * chunk + lane());
+        }
+    }
 }
 
 fn stage(operand: u32) {
-    for (var i = 0u; i < COLUMNS * DEPTH / 8 / THREADS; i++) {
-        let item = i * THREADS + thread;
-        put_octet(OTHER_TILE_AT, item, other_octet(operand, item / (DEPTH / 8), item % (DEPTH / 8)));
+    for (var line = 0u; line < LINES; line++) {
+        let column = line * THREADS / 8 + thread / 8;
+        for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+            let nth = 8 * chunk + lane();
+            let quad = quad_within_row(arriving[line * CHUNKS + chunk], nth, depth_of(operand), has_other(column));
+            put_quad(OTHER_TILE_AT + column * PITCH + 2 * nth, quad);
+        }
     }
 }
 
@@ -49,9 +58,12 @@ fn load_held(operand: u32) {
 
 fn hold(operand: u32) {
     workgroupBarrier();
-    if thread == 0 { atomicStore(&last_change, 0); }
+    if thread == 0 { atomicStore(&last_change[0], 0); }
     for (var item = thread; item < ROWS * DEPTH / 8; item += THREADS) {
-        put_octet(OWN_TILE_AT, item, own_octet(operand, item / (DEPTH / 8), item % (DEPTH / 8)));
+        let octet = own_octet(operand, item / (DEPTH / 8), item % (DEPTH / 8));
+        let at = OWN_TILE_AT + item / (DEPTH / 8) * PITCH + item % (DEPTH / 8) * 2;
+        put_halves(at, vec4<f16>(octet[0]));
+        put_halves(at + 1, vec4<f16>(octet[1]));
     }
     workgroupBarrier();
     if has_rows(ROWS) { load_held(operand); }
@@ -81,9 +93,10 @@ fn fetch_columns(first: u32, step: u32) -> mat4x4f {
                    fetch(own_scores(first + 2 * step)), fetch(own_scores(first + 3 * step)));
 }
 
-fn multiply(operand: u32, rows: u32, columns: u32) -> mat4x4f {
+fn multiply(operand: u32, next: u32, rows: u32, columns: u32) -> mat4x4f {
     workgroupBarrier();
     stage(operand);
+    request(next, 0);
     workgroupBarrier();
     if has_rows(rows) { store_products(operand); }
     workgroupBarrier();
@@ -114,8 +127,8 @@ fn spill(piece: u32) {
 
 fn rescale(factors: vec4f, changed: bool) {
     rescales++;
-    if changed { atomicStore(&last_change, rescales); }
-    if workgroupUniformLoad(&last_change) != rescales { return; }
+    if changed { atomicStore(&last_change[0], rescales); }
+    if workgroupUniformLoad(&last_change[0]) != rescales { return; }
     for (var piece = 0u; piece < DEPTH / COLUMNS; piece++) {
         spill(piece);
         for (var j = 0u; j < 4; j++) { put(own_scores(lane() + 8 * j), fetch(own_scores(lane() + 8 * j)) * factors); }
@@ -143,8 +156,9 @@ fn add_products() {
 
 fn accumulate(weights: mat4x4f, rows: u32, columns: u32) {
     workgroupBarrier();
-    for (var j = 0u; j < 4; j++) { put_halves(WEIGHTS_AT + (lane() + 8 * j) * WEIGHT_PITCH + thread / 8, weights[j]); }
+    for (var j = 0u; j < 4; j++) { put_halves(WEIGHTS_AT + (lane() + 8 * j) * WEIGHT_PITCH + thread / 8, vec4<f16>(weights[j])); }
     stage(WEIGHED);
+    request(FIRST, COLUMNS);
     workgroupBarrier();
     if has_rows(rows) { add_products(); }
 }

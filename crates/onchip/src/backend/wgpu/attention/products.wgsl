@@ -2,12 +2,16 @@
 //
 // A tile has ROWS rows of its own and steps through the other side's COLUMNS at a time. A thread holds four
 // neighbouring rows: of scores, the columns `lane + 8 j`; of sums, octet `lane` of each chunk of 64.
-// The kernel supplies `own_octet`, `other_octet` and `depth_of`, for the operands FIRST, SECOND and WEIGHED.
+// The kernel supplies `own_octet`, `other_octet` and `depth_of`, for the operands FIRST, SECOND and WEIGHED, and
+// for matrices `other_quad`.
 
 // Operands pass through workgroup memory 32 elements at a time, so their length is not compiled in.
 const PITCH: u32 = 9;
 
 fn hold(operand: u32) {}
+
+// Tells of the operand that is needed next, from `ahead` columns past this step's.
+fn request(operand: u32, ahead: u32) {}
 
 fn put_octet(at: u32, octet: Octet) {
     put(at, octet[0]);
@@ -15,7 +19,7 @@ fn put_octet(at: u32, octet: Octet) {
 }
 
 // Column `j` of the result has the thread's four rows. What lies outside the tile may hold anything.
-fn multiply(operand: u32, rows: u32, columns: u32) -> mat4x4f {
+fn multiply(operand: u32, next: u32, rows: u32, columns: u32) -> mat4x4f {
     var products = mat4x4f();
     let octets = divide_up(depth_of(operand), 8);
     for (var first = 0u; first < octets; first += 4) {

@@ -78,6 +78,8 @@ fn within_row(octet: Octet, nth: u32, size: u32, keep: bool) -> Octet {
     return octet_if(keep && 8 * nth < size, octet);
 }
 
-// How many of a thread's four columns to score. A bound that is not constant keeps the options' code from being
-// unrolled.
-fn scored_columns(columns: u32) -> u32 { return select(4, divide_up(columns, 8), GENERAL); }
+// The same for f16 as it is stored.
+fn quad_within_row(quad: vec4u, nth: u32, size: u32, keep: bool) -> vec4u {
+    if GENERAL { return quad_prefix(quad, select(0, size - 8 * nth, keep && 8 * nth < size)); }
+    return select(vec4u(), quad, keep && 8 * nth < size);
+}

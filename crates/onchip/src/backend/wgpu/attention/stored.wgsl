@@ -16,9 +16,10 @@ fn stored_at(codes: u32, scales: u32, place: vec2u) -> vec2u {
 
 // A block's scale and offset.
 fn block_scale(scales: u32, at: vec2u, block: u32) -> vec2f {
-    if !present(scales) { return vec2f(1.0, 0.0); }
+    if !is_bound(scales) { return vec2f(1.0, 0.0); }
     let stride = launch.tensors[scales].strides.w;
-    if CODE != U4 { return vec2f(float_of(load_bits(scales, at.y + block * stride) << 16), 0.0); }
+    // A branch would make each load wait for the one before.
+    if CODE != U4 { return vec2f(select(1.0, float_of(load_bits(scales, at.y + block * stride) << 16), present(scales)), 0.0); }
     let first = at.y + 2 * block * stride;
     return bitcast<vec2f>(vec2u(load_bits(scales, first), load_bits(scales, first + stride)) << vec2u(16));
 }
@@ -32,13 +33,33 @@ fn stored_octet(codes: u32, scales: u32, at: vec2u, octet: u32) -> Octet {
     return dequantised(load_octet(codes, CODE, at.x, octet), block_scale(scales, at, octet / 4));
 }
 
+var<workgroup> counted: array<atomic<u32>, 4>;
+
+// The steps from the first to the last in which this window of pages has anything to do.
+fn keys_in_window(keys: vec2u, step: u32) -> vec2u {
+    if launch.call.end_page - launch.call.first_page >= launch.call.pages { return keys; }
+    if thread < 2 { atomicStore(&counted[thread], select(keys.y, 0, thread == 1)); }
+    workgroupBarrier();
+    let shift = launch.call.page_shift;
+    for (var entry = (keys.x >> shift) + thread; entry < divide_up(keys.y, 1u << shift); entry += THREADS) {
+        if is_counted(place_of(tile.sequence, entry << shift).x) {
+            atomicMin(&counted[0], max(entry << shift, keys.x));
+            atomicMax(&counted[1], min((entry + 1) << shift, keys.y));
+        }
+    }
+    let end = workgroupUniformLoad(&counted[1]);
+    return vec2u(min(workgroupUniformLoad(&counted[0]) / step * step, end), end);
+}
+
 // The keys of one split. They start at a multiple of `step`, so a key's place in a step is the same in any tile.
 fn keys_of_split(split: u32, step: u32) -> vec2u {
     let seen = keys_seen();
     let first = seen.x / step * step;
     let end = max(seen.y, first);
     let length = max(divide_up(divide_up(end - first, launch.call.splits), step) * step, SHORTEST_SPLIT);
-    return min(first + vec2u(split, split + 1) * length, vec2u(end));
+    let keys = min(first + vec2u(split, split + 1) * length, vec2u(end));
+    if keys.x == keys.y { return keys; }
+    return keys_in_window(keys, step);
 }
 
 // OUT is the result itself, or else the parts that `join.wgsl` reads.

@@ -27,7 +27,7 @@ fn accumulate(weights: mat4x4f, rows: u32, columns: u32) {
             let at = WEIGHED_TILE_AT + 16 * column + lane();
             let octet = Octet(fetch(at), fetch(at + 8));
             let weight = fetch(own + column);
-            for (var row = 0; row < 4; row++) { step[row] += octet * weight[row]; }
+            for (var row = 0u; row < 4; row++) { step[row] += octet * weight[row]; }
         }
         for (var row = 0u; row < 4; row++) { sums[4 * chunk + row] += step[row]; }
     }

@@ -1,7 +1,7 @@
 //! The kernels around the main ones. Each has one variant, which reads every type at run time.
 
 use super::kernels::{
-    COLUMNS, FRAGMENTS, GRADIENTS, HIDDEN, PAGES, PRODUCTS, SCORES, SEQUENCES, product_buffers,
+    BLOCKS, COLUMNS, FRAGMENTS, GRADIENTS, HIDDEN, PAGES, PRODUCTS, SCORES, SEQUENCES, TURNED, product_buffers,
 };
 use super::problem::Problem;
 use crate::backend::wgpu::kernels::Kernel;
@@ -12,8 +12,6 @@ use crate::error::Result;
 use crate::tensor::KvFormat;
 
 pub(super) const THREADS: usize = 64;
-const BLOCKS: &str = include_str!("blocks.wgsl");
-const TURNED: &str = include_str!("turned.wgsl");
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Support {

@@ -24,6 +24,12 @@ fn octet_prefix(octet: Octet, count: u32) -> Octet {
                  select(vec4f(), octet[1], vec4u(4, 5, 6, 7) < vec4u(count)));
 }
 
+// The same for eight 16-bit elements as they are stored.
+fn quad_prefix(quad: vec4u, count: u32) -> vec4u {
+    let low = select(vec4u(), vec4u(0xffff), vec4u(0, 2, 4, 6) < vec4u(count));
+    return quad & select(low, vec4u(0xffffffff), vec4u(1, 3, 5, 7) < vec4u(count));
+}
+
 fn is_nan(bits: vec4u) -> vec4<bool> { return (bits & vec4u(0x7fffffff)) > vec4u(INFINITY_BITS); }
 
 // Rounds to nearest even, keeping all but the `dropped` lowest bits.
@@ -46,7 +52,8 @@ fn rounded(dtype: u32, x: vec4f) -> vec4f {
 }
 
 fn narrow(dtype: u32, x: vec4f) -> vec2u {
-    let exact = rounded(dtype, x);
+    var exact = x;
+    if dtype != F16 || !NARROWS_TO_EVEN { exact = rounded(dtype, x); }
     if dtype == F16 { return vec2u(pack2x16float(exact.xy), pack2x16float(exact.zw)); }
     let bits = bitcast<vec4u>(exact);
     return (bits.xz >> vec2u(16)) | bits.yw;

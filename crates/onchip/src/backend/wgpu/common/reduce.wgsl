@@ -6,9 +6,10 @@ fn combine(a: vec4f, b: vec4f, maximum: bool) -> vec4f { return select(a + b, ma
 // Every thread of a run gets the same bits.
 fn reduce(own: vec4f, width: u32, maximum: bool) -> vec4f {
     var value = own;
-    var span = 1u;
-    for (; span < min(width, lanes); span *= 2) { value = combine(value, shuffle(value, span), maximum); }
-    for (; span < width; span *= 8) {
+    for (var level = 0u; level < 7; level++) {
+        if (1u << level) < min(width, lanes) { value = combine(value, shuffle(value, 1u << level), maximum); }
+    }
+    for (var span = lanes; span < width; span *= 8) {
         workgroupBarrier();
         put(EXCHANGE_AT + thread, value);
         workgroupBarrier();

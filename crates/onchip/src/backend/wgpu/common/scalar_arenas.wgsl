@@ -11,6 +11,6 @@ fn put(at: u32, value: vec4f) {
     for (var i = 0u; i < 4; i++) { arena[4 * at + i] = value[i]; }
 }
 
-fn put_halves(at: u32, value: vec4f) {
-    for (var i = 0u; i < 4; i++) { halves[4 * at + i] = f16(value[i]); }
+fn put_halves(at: u32, value: vec4<f16>) {
+    for (var i = 0u; i < 4; i++) { halves[4 * at + i] = value[i]; }
 }

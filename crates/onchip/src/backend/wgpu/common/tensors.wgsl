@@ -29,6 +29,8 @@ var<private> thread: u32;
 fn cell(n: u32) -> vec4u { return cell_within(n, launch.extent); }
 
 fn cell_within(n: u32, extent: vec4u) -> vec4u {
+    // Divisions are slow, and most grids of small cells have one long axis.
+    if extent.x * extent.y * min(extent.z, extent.w) == 1 { return launch.origin + select(vec4u(0, 0, n, 0), vec4u(0, 0, 0, n), extent.z == 1); }
     let z = n / extent.w;
     let y = z / extent.z;
     let x = y / extent.y;
@@ -37,7 +39,8 @@ fn cell_within(n: u32, extent: vec4u) -> vec4u {
 
 fn cell_count() -> u32 { return launch.extent.x * launch.extent.y * launch.extent.z * launch.extent.w; }
 
-fn present(slot: u32) -> bool { return ((BOUND >> slot) & 1) != 0 && launch.tensors[slot].bytes != 0; }
+fn is_bound(slot: u32) -> bool { return ((BOUND >> slot) & 1) != 0; }
+fn present(slot: u32) -> bool { return is_bound(slot) && launch.tensors[slot].bytes != 0; }
 fn type_of(slot: u32) -> u32 { return launch.tensors[slot].dtype; }
 fn columns_of(slot: u32) -> u32 { return launch.tensors[slot].columns; }
 

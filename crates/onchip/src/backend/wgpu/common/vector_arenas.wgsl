@@ -8,4 +8,4 @@ var<workgroup> halves: array<vec4<f16>, HALVES_LENGTH>;
 
 fn fetch(at: u32) -> vec4f { return arena[at]; }
 fn put(at: u32, value: vec4f) { arena[at] = value; }
-fn put_halves(at: u32, value: vec4f) { halves[at] = vec4<f16>(value); }
+fn put_halves(at: u32, value: vec4<f16>) { halves[at] = value; }

@@ -3,11 +3,8 @@
 // Factors lie in workgroup memory the way they lie in their tensors, since a matrix loads either way. The next
 // step's elements are on their way to registers while this step's are multiplied.
 
-const WARPS_ACROSS: u32 = min(WARPS, 2);
-const TALL: u32 = ROWS / SIDE / (WARPS / WARPS_ACROSS);
+const TALL: u32 = ROWS / SIDE * WARPS_ACROSS / WARPS;
 const WIDE: u32 = COLUMNS / SIDE / WARPS_ACROSS;
-const FIRST_LOADS: u32 = (ROWS * DEPTH / 8 + THREADS - 1) / THREADS;
-const SECOND_LOADS: u32 = (COLUMNS * DEPTH / 8 + THREADS - 1) / THREADS;
 
 struct Factor {
     slot: u32,
@@ -46,17 +43,13 @@ fn request_step(start: u32) {
 
 // `remaining` counts the sum's terms from this step on.
 fn stage(factor: Factor, load: u32, arrived: vec4u, remaining: u32) {
-    if load * THREADS + thread >= factor.side * DEPTH / 8 { return; }
+    if (load + 1) * THREADS > factor.side * DEPTH / 8 && load * THREADS + thread >= factor.side * DEPTH / 8 { return; }
     let item = item_of(factor, load);
     var quad = arrived;
     if remaining < DEPTH {
-        let terms = select(8 * item.y + vec4u(0, 2, 4, 6), vec4u(item.x), factor.transposed);
-        let low = select(vec4u(), vec4u(0xffff), terms < vec4u(remaining));
-        quad &= low | select(vec4u(), vec4u(0xffff0000), terms + u32(!factor.transposed) < vec4u(remaining));
+        quad = quad_prefix(quad, select(remaining - min(8 * item.y, remaining), 8 * u32(item.x < remaining), factor.transposed));
     }
-    let at = factor.at + item.x * pitch_of(factor) + 2 * item.y;
-    put_halves(at, widen(F16, quad.xy));
-    put_halves(at + 1, widen(F16, quad.zw));
+    put_quad(factor.at + item.x * pitch_of(factor) + 2 * item.y, quad);
 }
 
 fn matrix_at(factor: Factor, nth: u32, k: u32) -> u32 {
@@ -69,7 +62,8 @@ fn matrix_at(factor: Factor, nth: u32, k: u32) -> u32 {
 fn multiply() {
     let first_pitch = SPREAD * pitch_of(FIRST_FACTOR);
     let second_pitch = SPREAD * pitch_of(SECOND_FACTOR);
-    for (var k = 0u; k < DEPTH; k += SIDE) {
+    for (var step = 0u; step < DEPTH / SIDE; step++) {
+        let k = step * SIDE;
         var left: array<Left, TALL>;
         for (var i = 0u; i < TALL; i++) {
             let at = matrix_at(FIRST_FACTOR, subgroup / WARPS_ACROSS * TALL + i, k);
@@ -99,9 +93,9 @@ fn run(workgroup: u32) {
         if remaining > DEPTH { request_step(start + DEPTH); }
         if subgroup < WARPS { multiply(); }
     }
-    for (var nth = 0u; nth < TALL * WIDE; nth++) {
+    for (var nth = 0u; nth != TALL * WIDE; nth++) {
         workgroupBarrier();
-        // Constant indices keep the sums in registers even if the outer loop is not unrolled.
+        // Constant indices keep the sums in registers.
         for (var i = 0u; i < TALL * WIDE; i++) {
             if i == nth && subgroup < WARPS { spill(i); }
         }

@@ -207,6 +207,9 @@ impl Gemm {
         );
         Self::sized(shader, shape, "f16", &format!(", {warps} warps, matrices"))
             .number("WARPS", warps)
+            .number("WARPS_ACROSS", warps.min(2))
+            .number("FIRST_LOADS", (rows * depth / 8).div_ceil(warps * widest_subgroup))
+            .number("SECOND_LOADS", (columns * depth / 8).div_ceil(warps * widest_subgroup))
             .flag("FIRST_TRANSPOSED", transposed[0])
             .flag("SECOND_TRANSPOSED", transposed[1])
             .plan_for_matrices(

@@ -13,6 +13,8 @@ use crate::spec::layer::{Norm, NormKind, Softmax};
 use crate::tensor::DType;
 
 const THREADS: usize = 256;
+/// The octets that a thread loads at once.
+const HELD: usize = 4;
 
 parameters! {
     struct Teams {
@@ -34,6 +36,7 @@ impl Kernel for Rows {
             Shader::new::<Teams>(name, tier, THREADS, &[include_str!("teams.wgsl"), main])
                 .describe(dtype.to_string(), [1, 1])
                 .dtype("DTYPE", dtype)
+                .number("HELD", HELD)
                 .write("out", Access::Quads)
         };
         let shader = match *self {
@@ -90,8 +93,7 @@ fn run(
         uses.push(Use::new(name, written, Follow::ROWS));
         results.push((written, output));
     }
-    // Two octets a thread.
-    let team_size = columns.div_ceil(16).next_power_of_two().min(THREADS);
+    let team_size = columns.div_ceil(8 * HELD).next_power_of_two().min(THREADS);
     let grid =
         Grid::new([outer, inner, rows, 1], 32 * columns).cells_per_group(THREADS / team_size);
     steps.launch(&pipeline, grid, &Teams { team_size: team_size as u32, ..teams }, &uses)?;

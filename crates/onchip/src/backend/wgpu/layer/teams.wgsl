@@ -5,18 +5,19 @@ var<private> index: vec3u;
 var<private> live: bool;
 
 fn join_team(workgroup: u32) {
-    let n = (workgroup * THREADS + thread) / launch.call.team_size;
+    let n = (workgroup * THREADS + thread) >> countTrailingZeros(launch.call.team_size);
     index = cell(min(n, cell_count() - 1)).xyz;
     live = n < cell_count();
 }
 
-fn first_octet() -> u32 { return thread % launch.call.team_size; }
+fn own_octet(turn: u32) -> u32 { return (thread & (launch.call.team_size - 1)) + turn * launch.call.team_size; }
 fn octet_count() -> u32 { return divide_up(columns_of(X), 8); }
 
-// Zeros past the row's end.
-fn clipped(value: Octet, octet: u32) -> Octet {
+// With `filler` past the row's end.
+fn clipped(value: Octet, octet: u32, filler: f32) -> Octet {
     if 8 * octet + 8 <= columns_of(X) { return value; }
-    return octet_prefix(value, columns_of(X) - min(8 * octet, columns_of(X)));
+    let inside = vec4u(columns_of(X) - min(8 * octet, columns_of(X)));
+    return Octet(select(vec4f(filler), value[0], vec4u(0, 1, 2, 3) < inside), select(vec4f(filler), value[1], vec4u(4, 5, 6, 7) < inside));
 }
 
 fn row_octet(slot: u32, octet: u32) -> Octet { return load_octet(slot, DTYPE, row_at(slot, index), octet); }

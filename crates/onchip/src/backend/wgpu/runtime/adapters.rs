@@ -8,6 +8,8 @@ use super::gpu::ready;
 use crate::backend::wgpu::tier::{Class, Matrices, Offer};
 use crate::error::{Result, error};
 
+const NVIDIA: u32 = 0x10de;
+
 /// Real GPUs first, the discrete ones before the others.
 fn adapters() -> &'static [Adapter] {
     static ADAPTERS: OnceLock<Vec<Adapter>> = OnceLock::new();
@@ -79,6 +81,7 @@ pub(super) fn offer(adapter: &Adapter) -> Offer {
         storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
         subgroups: features.contains(Features::SUBGROUP).then_some(subgroups),
         f16: features.contains(Features::SHADER_F16),
+        narrows_to_even: info.backend == Backend::Vulkan && info.vendor == NVIDIA,
         matrices: size.map(|size| Matrices {
             size: size as usize,
             widest_subgroup: subgroups[1],

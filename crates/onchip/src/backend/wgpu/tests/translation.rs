@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::backend::wgpu::attention::kernels::{Backward, Forward, Method};
 use crate::backend::wgpu::attention::support::Support;
-use crate::backend::wgpu::ceilings::Ceiling;
+use crate::backend::wgpu::ceilings::{Ceiling, CopyCeiling};
 use crate::backend::wgpu::kernels::Kernel;
 use crate::backend::wgpu::launch::Relayout;
 use crate::backend::wgpu::layer::pointwise::Pointwise;
@@ -32,6 +32,7 @@ fn tuned(workgroup_bytes: usize, subgroups: [usize; 2], matrices: Option<(usize,
         storage_buffers: 16,
         subgroups,
         f16: true,
+        narrows_to_even: false,
         matrices,
     };
     Tier::choose(&offer, &DeviceOptions::new()).unwrap()
@@ -47,7 +48,7 @@ fn families(tier: &Tier) -> Vec<Shader> {
     };
     let forward = |method, code| Forward { method, code, general: true };
     let backward = |dtype, matrices| Backward { chunks: 2, matrices, dtype, general: true };
-    let everywhere: [&dyn Kernel; 17] = [
+    let everywhere: [&dyn Kernel; 18] = [
         &forward(Method::Decode { rows: 4 }, U8),
         &forward(Method::Decode { rows: 8 }, BF16),
         &forward(Method::Tiles { chunks: 2, matrices: false }, U8),
@@ -65,6 +66,7 @@ fn families(tier: &Tier) -> Vec<Shader> {
         &Pointwise::Rotate,
         &Relayout,
         &Ceiling(BF16),
+        &CopyCeiling,
     ];
     let with_matrices: [&dyn Kernel; 5] = [
         &forward(Method::Tiles { chunks: 2, matrices: true }, F16),
@@ -90,9 +92,10 @@ fn validated(shader: &Shader, capabilities: Capabilities) -> (Module, ModuleInfo
         .unwrap_or_else(|cause| panic!("{label}: {}", cause.emit_to_string(&text)));
     let globals = || module.global_variables.iter().map(|(_, global)| global);
     let shared = globals().filter(|global| global.space == AddressSpace::WorkGroup);
-    let bytes: u32 = shared
-        .map(|global| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16))
-        .sum();
+    let sizes = shared.map(|global| module.types[global.ty].inner.size(module.to_ctx()));
+    let sizes: Vec<u32> = sizes.collect();
+    assert!(sizes.iter().all(|size| size.is_multiple_of(16)), "{label}: {sizes:?}");
+    let bytes: u32 = sizes.iter().sum();
     assert!(
         bytes as usize <= shader.workgroup_bytes && shader.workgroup_bytes <= tier.workgroup_bytes,
         "{label}: {bytes}"
@@ -184,6 +187,7 @@ fn an_adapter_without_subgroups_gets_the_baseline_alone() {
         storage_buffers: 16,
         subgroups: None,
         f16: true,
+        narrows_to_even: false,
         matrices: None,
     };
     assert!(Tier::choose(&offer, &DeviceOptions::new()).unwrap().is_baseline());
