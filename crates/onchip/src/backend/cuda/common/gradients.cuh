@@ -2,9 +2,9 @@
 #pragma once
 #include "scores.cuh"
 
-// A query's statistics, as `row_statistics.cu` wrote them. One past the end weighs nothing.
+// A query's statistics, as `row_statistics.cu` wrote them. One beyond either end weighs nothing.
 INLINE Statistics load_statistics(const Rows& statistics, int sequence, int head, Span queries, int query) {
-    if (query >= queries.count) return {INF, 0.f};
+    if (u32(query) >= u32(queries.count)) return {INF, 0.f};
     const float2 pair = __ldg(reinterpret_cast<const float2*>(row_address(statistics, sequence, queries.start + query, head)));
     return {pair.x, pair.y};
 }

@@ -48,8 +48,9 @@ INLINE u32 count_tiles(const Schedule& schedule) {
 }
 
 // Tiles are numbered in the order to start them: heads in sections whose columns fit in L2 together,
-// and within a section the longest tile first.
-INLINE Tile find_tile(const Problem& problem, const Schedule& schedule, u32 index) {
+// and within a section the longest tile first. Rows that a sequence lacks come after its last, or as many whole
+// GRAINs of them as there are before its first, where a causal mask leaves them the least to do.
+template <int GRAIN = ROWS> INLINE Tile find_tile(const Problem& problem, const Schedule& schedule, u32 index) {
     u32 sequence = 0, heads = schedule.heads;
     if constexpr (PACKED) {
         const Slot slot = schedule.slots[index / heads];
@@ -74,6 +75,7 @@ INLINE Tile find_tile(const Problem& problem, const Schedule& schedule, u32 inde
     tile.sequence = PACKED ? sequence : head / schedule.heads;
     tile.head = PACKED ? head : head % schedule.heads;
     tile.first_row = (KEY_MAJOR ? tiles_per_head - 1 - shortness : shortness) * ROWS;
+    if (GRAIN < ROWS) tile.first_row -= (tiles_per_head * ROWS - tile.rows.count) / GRAIN * GRAIN;
 
     const Band<KEY_MAJOR> band(problem, tile.rows.count, tile.columns.count);
     const int first = band.first(tile.first_row), end = band.end(min(tile.first_row + ROWS, tile.rows.count) - 1);

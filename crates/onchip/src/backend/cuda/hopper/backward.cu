@@ -130,11 +130,12 @@ struct Differentiator {
             const Scores<KEY_MAJOR> scores(problem, tile.sequence, tile.head * sharers + sharer, rows, columns);
             ROLLED for (int block = first_block + blocks - 1; block >= first_block; block--) {
                 const bool last = block == first_block && sharer == sharers - 1;
-                const bool visible = scores.band.touches(row / GROUP_ROWS * GROUP_ROWS, GROUP_ROWS, block * COLUMNS, COLUMNS);
+                const bool visible = scores.band.touches(row & -GROUP_ROWS, GROUP_ROWS, block * COLUMNS, COLUMNS);
                 if (visible || !(CAUSAL || WINDOW || KEY_MAJOR)) step(scores, row, block * COLUMNS, last);
                 else skip(last);
             }
         }
+        if (is_before_first(row)) return;
         if constexpr (HEAD_GRADIENT) {
             store_gradient(KEY_MAJOR ? call.tensors.d_k : call.tensors.d_q, tile, head_gradient, problem.scale, row, 0, HEAD_DIM);
         }

@@ -102,6 +102,7 @@ template <bool FP8> struct Attender {
     INLINE void write(Softmax finished, const Tile& tile) {
         collect_sums(finished);
         if constexpr (FP8) promoted.finish(out(), finished);
+        if (is_before_first(tile.first_row + row_in_tile)) return;
         finished.finish(call.problem, call.outputs, tile, out(), tile.first_row + row_in_tile, 0, factor(2, tile));
     }
 

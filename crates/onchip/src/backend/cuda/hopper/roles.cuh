@@ -19,6 +19,11 @@ struct TileQueue : RING(TILES) {
     INLINE bool wait_in_warp() const { return uniform(wait_for_tile()); }
 };
 
+// Whether a tile's first warpgroups can have negative rows, which load as zeros and are not stored.
+constexpr bool SHORT_TILE_FIRST = CAUSAL && !(KEY_MAJOR || PACKED || BIAS || MASK);
+
+INLINE bool is_before_first(int row) { return SHORT_TILE_FIRST && row < 0; }
+
 constexpr int LOOKAHEAD = 2;
 
 // Completes a phase when only LOOKAHEAD blocks of a tile are left to load. Picking the next tile no sooner
@@ -45,7 +50,7 @@ INLINE void pick_tiles(const Problem& problem, const Schedule& schedule, LoadRow
     TileQueue queue;
     const u32 tiles = count_tiles(schedule);
     for (u32 round = 0, index = blockIdx.x; index < tiles; index = next_tile_index(schedule, tiles), round++) {
-        Tile tile = find_tile(problem, schedule, index);
+        Tile tile = find_tile<SHORT_TILE_FIRST ? GROUP_ROWS : ROWS>(problem, schedule, index);
         if (tile.blocks < LEAST_BLOCKS) {
             // A block past the end reads no memory and hides every column.
             tile.first_block = divide_up(tile.columns.count, COLUMNS);
