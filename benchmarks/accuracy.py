@@ -49,15 +49,25 @@ def check(
             tolerance = FP8_BLOCK_TOLERANCE if fp8_weights else BLOCK_TOLERANCE
             _compare_blocks(name, result, peer[index], tolerance)
     worst = 0.0
-    for entry, head in ((0, 0), (shape.batch - 1, shape.heads - 1)):
-        sample = [tensor[entry, :, head] for tensor in inputs]
-        exact = plain(shape, [tensor.double() for tensor in sample], backward)
-        rough = plain(shape, sample, backward, fp8_weights)
+    for entry, head in ((0, 0), (-1, -1)):
+        q, k, v, d_out = (tensor[entry] for tensor in inputs)
+        # The gradients of a KV head come from every query head that shares it.
+        members = range(shape.group if backward else 1)
+        heads = [head - member if head else member for member in members]
+        group = [(q[:, own], k[:, head], v[:, head], d_out[:, own]) for own in heads]
+        exact = _join([plain(shape, [x.double() for x in one], backward) for one in group])
+        rough = _join([plain(shape, one, backward, fp8_weights) for one in group])
         for name, result, right, rounded in zip(names, results, exact, rough, strict=True):
             where = f"{name}[{entry}, :, {head}]"
             share = error_share(where, result[entry, :, head], right, rounded, 3 if backward else 2)
             worst = max(worst, share)
     return worst
+
+
+def _join(group: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """The first head's `out` or `d_q`, and the sums of any `d_k` and `d_v`."""
+    own, *shared = zip(*group, strict=True)
+    return [own[0], *(torch.stack(parts).sum(0) for parts in shared)]
 
 
 def error_share(name: str, result: Tensor, exact: Tensor, rough: Tensor, times: int = 2) -> float:
@@ -97,7 +107,9 @@ def plain(
 
 def _compare_blocks(name: str, result: Tensor, peer: Tensor, tolerance: float) -> None:
     def norms(tensor: Tensor) -> Tensor:
-        return tensor.square().sum(-1).unflatten(1, (-1, BLOCK_ROWS)).sum(2).sqrt()
+        padding = 0, 0, 0, -tensor.shape[1] % BLOCK_ROWS
+        rows = torch.nn.functional.pad(tensor.square().sum(-1), padding)
+        return rows.unflatten(1, (-1, BLOCK_ROWS)).sum(2).sqrt()
 
     wide = peer.float()
     gaps = (norms(result - wide) / norms(wide)).nan_to_num(torch.inf)

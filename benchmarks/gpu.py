@@ -3,6 +3,7 @@
     python benchmarks/gpu.py                                 # every section
     python benchmarks/gpu.py forward backward -d 128 -s 4096 --causal yes --json results.json
     python benchmarks/gpu.py decode invariant --batch 1 16 --family mma
+    python benchmarks/gpu.py off-grid                        # other lengths, types and heads
     python benchmarks/gpu.py layers                          # gemm, int4 and norms
     python benchmarks/gpu.py wgpu                            # needs the command, or ONCHIP_BIN
 
@@ -43,16 +44,23 @@ HEAD_DIMS = (64, 128, 256)
 MIXED_LENGTHS = (1203, 128, 8192, 517, 3001, 250, 1999, 1094)
 
 
-def prefill(head_dim: int, length: int, causal: bool = False) -> Shape:
-    return Shape(TOKENS // length, length, 2048 // head_dim, head_dim, causal)
+def prefill(head_dim: int, length: int, causal: bool = False, group: int = 1) -> Shape:
+    batch = max(round(TOKENS / length), 1)
+    return Shape(batch, length, 2048 // head_dim, head_dim, causal, group=group)
 
 
-PREFILL_GRID = [
-    prefill(head_dim, length, causal)
-    for head_dim in HEAD_DIMS
-    for causal in (False, True)
-    for length in (1024, 4096, 16384)
-]
+def prefill_grid(
+    head_dims: Sequence[int] = HEAD_DIMS, lengths: Sequence[int] = (4096,), group: int = 1
+) -> tuple[Shape, ...]:
+    return tuple(
+        prefill(head_dim, length, causal, group)
+        for head_dim in head_dims
+        for causal in (False, True)
+        for length in lengths
+    )
+
+
+PREFILL_GRID = prefill_grid(lengths=(1024, 4096, 16384))
 FLEX_SHAPES = [
     dataclasses.replace(prefill(128, 4096, True), window=1024),
     dataclasses.replace(prefill(128, 4096, True), softcap=50.0),
@@ -66,13 +74,15 @@ PACKED_SHAPES = [
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """A section over the prefill grid."""
+    """A section of dense shapes."""
 
     title: str
     peer: SDPBackend = SDPBackend.CUDNN_ATTENTION
     backward: bool = False
     deterministic: bool = False
     limits: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shapes: tuple[Shape, ...] = PREFILL_GRID
+    dtype: torch.dtype = torch.bfloat16
 
 
 _FLASH = SDPBackend.FLASH_ATTENTION
@@ -87,6 +97,18 @@ GRIDS = {
     "mma99-forward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, limits=_SMALL),
     "mma99-backward": Grid("in 99 KiB, beside FlashAttention-2", _FLASH, True, limits=_SMALL),
 }
+_VARIATIONS = {
+    "lengths": Grid("beside cuDNN", shapes=prefill_grid(lengths=(1000, 3333, 32768))),
+    "f16": Grid("in f16, beside cuDNN", shapes=prefill_grid(), dtype=torch.float16),
+    "grouped": Grid("beside cuDNN", shapes=prefill_grid(group=4)),
+    "heads": Grid("beside cuDNN", shapes=prefill_grid(head_dims=(96, 192))),
+}
+OFF_GRID = {
+    f"{name}-{direction}": dataclasses.replace(grid, backward=direction == "backward")
+    for name, grid in _VARIATIONS.items()
+    for direction in ("forward", "backward")
+}
+GRIDS |= OFF_GRID
 SECTIONS = (*GRIDS, "packed-forward", "packed-backward", "flex", "host", "compile")
 SECTIONS += (*gpu_serving.SECTIONS, *layers.SECTIONS, "wgpu")
 
@@ -105,6 +127,7 @@ def compile_ahead(
     backward: bool = False,
     deterministic: bool = False,
     device: str = "cuda",
+    dtype: torch.dtype = torch.bfloat16,
     **limits: Any,
 ) -> None:
     """Compiles the shapes' kernels side by side. A failure shows later, in its own row."""
@@ -113,7 +136,7 @@ def compile_ahead(
         names = "causal", "window", "softcap", "packed", "backward"
         switches = dict(zip(names, variant[1:], strict=True))
         with onchip.device_options(**limits):
-            onchip.warm("bf16", variant[0], deterministic=deterministic, device=device, **switches)
+            onchip.warm(dtype, variant[0], deterministic=deterministic, device=device, **switches)
 
     variants = {
         (s.head_dim, s.causal, bool(s.window), bool(s.softcap), bool(s.lengths), direction)
@@ -163,20 +186,20 @@ class Benchmark:
             and self.causal in (None, shape.causal)
         ]
 
-    def inputs(self, shape: Shape) -> Inputs:
-        return make_inputs(shape, torch.bfloat16, self.device)
+    def inputs(self, shape: Shape, dtype: torch.dtype = torch.bfloat16) -> Inputs:
+        return make_inputs(shape, dtype, self.device)
 
     def grid(self, name: str, grid: Grid) -> None:
         def measure(shape: Shape) -> Row:
             sides = ours(shape, grid.deterministic, **grid.limits), sdpa(shape, grid.peer)
-            return compare(self.timer, shape, self.inputs(shape), *sides, grid.backward)
+            return compare(self.timer, shape, self.inputs(shape, grid.dtype), *sides, grid.backward)
 
         def control(shape: Shape) -> list[float]:
-            call = bind(sdpa(shape, grid.peer), self.inputs(shape), grid.backward)
+            call = bind(sdpa(shape, grid.peer), self.inputs(shape, grid.dtype), grid.backward)
             return self.timer.medians([call, call])
 
-        shapes = self.select(PREFILL_GRID)
-        compile_ahead(shapes, grid.backward, grid.deterministic, self.device, **grid.limits)
+        shapes = self.select(grid.shapes)
+        compile_ahead(shapes, grid.backward, grid.deterministic, self.device, grid.dtype, **grid.limits)
         self.results.table(name, grid.title, shapes, measure, control)
 
     def packed(self, name: str, backward: bool) -> None:
@@ -279,15 +302,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("-d", "--head-dim", type=int, nargs="+", choices=HEAD_DIMS)
-    parser.add_argument("-s", "--length", type=int, nargs="+", choices=(1024, 4096, 16384))
+    parser.add_argument("-d", "--head-dim", type=int, nargs="+")
+    parser.add_argument("-s", "--length", type=int, nargs="+")
     parser.add_argument("--causal", choices=("yes", "no"))
     parser.add_argument("--batch", type=int, nargs="+", help="keeps these batch sizes of caches")
     parser.add_argument("--family", help="the kernel family, for serving, layers and wgpu")
     parser.add_argument("--seconds", type=float, default=0.15, help="time to spend timing a row")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
-    flags.sections = layers.expand(flags.sections)
+    named = layers.expand(flags.sections)
+    flags.sections = [part for name in named for part in (OFF_GRID if name == "off-grid" else [name])]
     if unknown := [name for name in flags.sections if name not in SECTIONS]:
         parser.error(f"no section is called {unknown[0]}; choose from {', '.join(SECTIONS)}")
     if not torch.cuda.is_available():

@@ -30,6 +30,8 @@ class Shape:
     """How many keys before its own a causal query sees."""
     softcap: float | None = None
     lengths: tuple[int, ...] | None = None
+    group: int = 1
+    """How many query heads share a KV head."""
 
     def __str__(self) -> str:
         size = f"{min(self.lengths)}..{max(self.lengths)}" if self.lengths else self.length
@@ -37,6 +39,7 @@ class Shape:
         words += ["causal"] if self.causal else []
         words += [f"window {self.window}"] if self.window else []
         words += [f"softcap {self.softcap:g}"] if self.softcap else []
+        words += [f"groups of {self.group}"] if self.group > 1 else []
         return " ".join(words)
 
     def offsets(self) -> list[int]:
@@ -63,9 +66,13 @@ class Inputs(NamedTuple):
 
 
 def make_inputs(shape: Shape, dtype: torch.dtype = torch.bfloat16, device: str = "cuda") -> Inputs:
-    size = shape.batch, shape.length, shape.heads, shape.head_dim
+    kv_heads = shape.heads // shape.group
+    sizes = [
+        (shape.batch, shape.length, heads, shape.head_dim)
+        for heads in (shape.heads, kv_heads, kv_heads, shape.heads)
+    ]
     torch.manual_seed(0)
-    return Inputs(*(torch.randn(size, dtype=dtype, device=device) for _ in Inputs._fields))
+    return Inputs(*(torch.randn(size, dtype=dtype, device=device) for size in sizes))
 
 
 def ours(shape: Shape, deterministic: bool = False, **limits: Any) -> Attend:
@@ -96,8 +103,9 @@ def sdpa(shape: Shape, backend: SDPBackend = SDPBackend.CUDNN_ATTENTION) -> Atte
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
+            views = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
             return torch.nn.functional.scaled_dot_product_attention(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=shape.causal
+                *views, is_causal=shape.causal, enable_gqa=shape.group > 1
             ).transpose(1, 2)
 
     return attend
