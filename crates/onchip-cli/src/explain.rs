@@ -145,6 +145,13 @@ fn describe(kernel: &Kernel, target: &Target, compile: bool) -> Result<(String, 
         );
     }
     let _ = write!(text, "{}\n{rejected_text}", plan.to_string().trim_end());
+    if kernel.choices().len() > 1 {
+        let _ = writeln!(
+            text,
+            "{} choices fit in all; `onchip tune` times them.",
+            kernel.choices().len()
+        );
+    }
     let buffers = plan.placements().iter().map(|buffer| {
         json!({ "name": buffer.name(), "offset": buffer.offset(), "size": buffer.size(), "stages": buffer.stages() })
     });
@@ -158,6 +165,7 @@ fn describe(kernel: &Kernel, target: &Target, compile: bool) -> Result<(String, 
         "occupancy": { "blocks": occupancy.blocks(), "warps": occupancy.warps() },
         "registers": registers,
         "spilled_bytes": usage.map(|usage| usage.spilled_bytes),
+        "choices": kernel.choices(),
         "rejected": rejected,
     });
     Ok((text, json))

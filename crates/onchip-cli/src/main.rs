@@ -10,6 +10,7 @@ mod explain;
 #[cfg(feature = "models")]
 mod llm;
 mod plan;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -43,6 +44,8 @@ enum Command {
     /// Measure speed beside the device's ceilings
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Time every kernel that fits an NVIDIA card, and remember the quickest
+    Tune(tune::Args),
     /// Show what was detected, and which kernels it gets
     Devices,
     /// Run the conformance suite on this machine's devices
@@ -63,6 +66,7 @@ fn run(command: Command, printer: Printer) -> Result<Verdict> {
         Command::Perplexity(args) => llm::perplexity::run(&args, printer),
         Command::Plan(args) => plan::run(&args, printer),
         Command::Bench(command) => bench::run(&command, printer),
+        Command::Tune(args) => tune::run(&args, printer),
         Command::Devices => devices::run(printer),
         Command::Check(args) => check::run(&args, printer),
         Command::Explain(command) => explain::run(&command, printer),

@@ -1,4 +1,4 @@
-//! CUDA kernels without a GPU: which one a chip would get, and compiling it.
+//! CUDA kernels without a GPU: which one a chip would get, which others fit, and compiling them.
 //!
 //! ```
 //! use onchip::{AttentionSpec, DType, DeviceOptions};
@@ -20,6 +20,7 @@ pub use crate::backend::cuda::compiler::{Usage, add_search_root, allow_compiling
 use crate::backend::cuda::pass::Pass;
 use crate::backend::cuda::program::Program;
 use crate::backend::cuda::support::Support;
+use crate::backend::cuda::tuning;
 use crate::error::Result;
 use crate::spec::{AttentionSpec, DeviceOptions, KernelInfo, Report};
 
@@ -61,6 +62,13 @@ pub fn explain(
         spec: *spec,
         target,
     })
+}
+
+/// Stores the [picks](DeviceOptions::pick) of `options` in the [kernel cache](crate::kernel_cache), in place
+/// of any earlier ones. Devices of this kind that are opened later, under the same limits and by the same
+/// release, use them for `spec`. With no picks, they go back to the defaults.
+pub fn remember(spec: &AttentionSpec, target: &Target, options: &DeviceOptions) -> Result<()> {
+    tuning::remember(spec, explain(spec, target, options)?.target(), options)
 }
 
 /// Compiles CUDA C++ that includes no header, as onchip compiles its own, and reports on it.
@@ -152,6 +160,12 @@ impl Kernel {
     /// The other tilings, each with the reason that it lost.
     pub fn rejected(&self) -> &[(String, String)] {
         &self.pass.rejected
+    }
+
+    /// The label of every kernel that fits and could be [picked](DeviceOptions::pick) in its place. The
+    /// first is the default.
+    pub fn choices(&self) -> &[String] {
+        &self.pass.choices
     }
 
     /// Compiles it, past the cache, to learn what it uses.

@@ -129,6 +129,12 @@ impl Device {
             "a power mode sets a CPU's threads, and {} uses none; leave it out, or use the cpu device",
             backend.location()
         );
+        ensure!(
+            options.picks.is_empty() || matches!(backend.location(), Location::Cuda(_)),
+            Unsupported,
+            "only a CUDA device has kernels to pick from; leave the pick out for {}",
+            backend.location()
+        );
         Ok(Self { backend: if options.measure { Arc::new(Measured(backend)) } else { backend } })
     }
 

@@ -3,15 +3,14 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use onchip::{Attention, Ceilings, DType, Device, DeviceId};
+use onchip::{Ceilings, DType, Device, DeviceId};
 use serde_json::{Value, json};
 
 use super::data::Data;
 use super::shape::{self, Grid, Shape, or};
 use super::timing;
-use super::verify::Sample;
+use super::workload::{Task, Workload};
 use crate::common::device::DeviceArgs;
-use crate::common::passes::{Backward, Forward, Pass};
 use crate::common::scores::ScoreArgs;
 use crate::common::{Printer, Result, Verdict};
 
@@ -31,7 +30,7 @@ pub struct Args {
     #[command(flatten)]
     scores: ScoreArgs,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
 }
 
 #[derive(clap::Args)]
@@ -87,7 +86,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
 
     let (data, mut results) = (Data::new(dtype)?, Vec::new());
     for shape in shapes {
-        let result = measure(&device, shape, &data, args.backward)?;
+        let result = measure(&device, shape, &data, args.task())?;
         heading.take().map_or(Ok(()), |heading| printer.line(heading))?;
         printer.line(format_args!(
             "{shape:<42}{:>10.1?}{:>10.1}{:>9.1}{:>8.0}%  {}",
@@ -120,6 +119,18 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     Ok(Verdict::Success)
 }
 
+impl Args {
+    fn task(&self) -> Task {
+        if self.backward { Task::Backward } else { Task::Forward }
+    }
+
+    /// All that a GPU is asked to do.
+    pub fn work(&self) -> Result<Vec<(Shape, Task)>> {
+        let shapes = shapes(self, shape::dtype(self.dtype, false)?, false)?;
+        Ok(shapes.into_iter().map(|shape| (shape, self.task())).collect())
+    }
+}
+
 fn shapes(args: &Args, dtype: DType, on_cpu: bool) -> Result<Vec<Shape>> {
     let options = args.scores.options();
     let Some(sizes) = &args.sizes else {
@@ -132,28 +143,12 @@ fn shapes(args: &Args, dtype: DType, on_cpu: bool) -> Result<Vec<Shape>> {
     Ok(vec![Shape { dtype, batch, queries, keys, heads, kv_heads, head_dim, options }.checked()?])
 }
 
-fn measure(device: &Device, shape: Shape, data: &Data, backward: bool) -> Result<Measured> {
-    let q = data.q.upload(device, &shape.q())?;
-    let (k, v) = (data.k.upload(device, &shape.kv())?, data.v.upload(device, &shape.kv())?);
-    let call = shape.options.apply(Attention::new(q.view(), k.view(), v.view()));
-    let mut forward = Forward::new(device, call, shape.dtype)?;
-    let sample = Sample::new(shape, data, backward);
-    forward.run()?;
-    sample.check(&forward.results())?;
-    let (time, report) = if backward {
-        let pass =
-            |d_out| Backward::new(device, forward.backward(d_out), [&q, &k, &v], [None; 2], None);
-        let (sampled, whole) =
-            (sample.d_out(device, &data.d_out)?, data.d_out.upload(device, &shape.q())?);
-        let mut checked = pass(sampled.view())?;
-        checked.run()?;
-        sample.check(&checked.results())?;
-        drop(checked);
-        let mut timed = pass(whole.view())?;
-        (timing::device_time(device, || timed.run())?, timed.report().clone())
-    } else {
-        (timing::device_time(device, || forward.run())?, forward.report().clone())
-    };
+fn measure(device: &Device, shape: Shape, data: &Data, task: Task) -> Result<Measured> {
+    let workload = Workload::new(device, shape, task, data)?;
+    workload.check(device, &workload.sample()?)?;
+    let pass = &mut workload.passes(device)?[0];
+    let time = timing::device_time(device, || pass.run())?;
+    let (report, backward) = (pass.report(), task == Task::Backward);
     let rate = |work: f64| work / time.as_secs_f64();
     let (flops, bytes_per_second) = (rate(shape.flops(backward)), rate(shape.bytes(backward)));
     Ok(Measured { shape, kernel: report.kernel().into(), time, flops, bytes_per_second })

@@ -8,12 +8,10 @@ use onchip_check::Options;
 use serde_json::json;
 
 use super::data::Data;
-use super::pool::Pool;
 use super::shape::{self, Grid, Shape, or};
 use super::timing;
-use super::verify::Sample;
+use super::workload::{Task, Workload};
 use crate::common::device::DeviceArgs;
-use crate::common::passes::{Forward, Pass};
 use crate::common::{Error, Printer, Result, Verdict};
 
 #[derive(clap::Args)]
@@ -42,7 +40,7 @@ pub struct Args {
     #[arg(long)]
     batch_invariant: bool,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
 }
 
 #[derive(clap::Args, Default)]
@@ -81,12 +79,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     let device = args.device.open()?;
     let dtype = shape::dtype(args.dtype, device.id() == DeviceId::Cpu)?;
     let shapes = shapes(args, dtype, device.id() == DeviceId::Cpu)?;
-    let formats = if args.kv_format.is_empty() {
-        KvFormat::of(dtype).into_iter().collect()
-    } else {
-        args.kv_format.clone()
-    };
-    let page_size = (!args.dense).then_some(args.page_size);
+    let (formats, page_size) = (args.formats(dtype), args.page_size());
     let ceiling = device.measure_ceilings(dtype)?.bytes_per_second;
     let mut heading = Some(format!(
         "{} ({}), {dtype} queries, {}\nbandwidth: {:.1} GB/s\n{:<42}{:<9}{:>10}{:>9}{:>9}  kernel",
@@ -144,6 +137,27 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     Ok(Verdict::Success)
 }
 
+impl Args {
+    fn formats(&self, dtype: DType) -> Vec<KvFormat> {
+        match self.kv_format.is_empty() {
+            true => KvFormat::of(dtype).into_iter().collect(),
+            false => self.kv_format.clone(),
+        }
+    }
+
+    fn page_size(&self) -> Option<usize> {
+        (!self.dense).then_some(self.page_size)
+    }
+
+    /// All that a GPU is asked to do.
+    pub fn work(&self) -> Result<Vec<(Shape, Task)>> {
+        let dtype = shape::dtype(self.dtype, false)?;
+        let (shapes, formats) = (shapes(self, dtype, false)?, self.formats(dtype));
+        let tasks = formats.into_iter().map(|format| Task::Decode(format, self.page_size()));
+        Ok(tasks.flat_map(|task| shapes.iter().map(move |&shape| (shape, task))).collect())
+    }
+}
+
 fn shapes(args: &Args, dtype: DType, on_cpu: bool) -> Result<Vec<Shape>> {
     let (mut options, queries) = (Options::default(), args.queries.get());
     (options.causal, options.batch_invariant) = (true, args.batch_invariant);
@@ -173,15 +187,14 @@ fn measure(
     page_size: Option<usize>,
     data: &Data,
 ) -> Result<Measured> {
-    let pool = Pool::new(device, shape, format, page_size, data)?;
-    let q = data.q.upload(device, &shape.q())?;
-    let layers =
-        pool.calls(q.view())?.into_iter().map(|call| Forward::new(device, call, shape.dtype));
-    let mut layers = layers.collect::<onchip::Result<Vec<_>>>()?;
-    let sample = Sample::over_cache(shape, data, |problem, head| pool.describe(problem, head))?;
-    layers[0].run()?;
-    sample.check(&layers[0].results())?;
+    let workload = Workload::new(device, shape, Task::Decode(format, page_size), data)?;
+    workload.check(device, &workload.sample()?)?;
+    let mut layers = workload.passes(device)?;
     let mut turns = (0..layers.len()).cycle().skip(1);
     let time = timing::device_time(device, || layers[turns.next().unwrap_or(0)].run())?;
-    Ok(Measured { kernel: layers[0].report().kernel().into(), time, pool_bytes: pool.bytes() })
+    Ok(Measured {
+        kernel: layers[0].report().kernel().into(),
+        time,
+        pool_bytes: workload.pool_bytes(),
+    })
 }

@@ -1,8 +1,8 @@
 //! `onchip bench`: speed beside the device's measured ceilings.
 
-mod attention;
-mod data;
-mod decode;
+pub mod attention;
+pub mod data;
+pub mod decode;
 mod linear;
 mod matrices;
 #[cfg(feature = "models")]
@@ -10,9 +10,10 @@ mod model;
 mod norm;
 mod pool;
 mod sampled;
-mod shape;
-mod timing;
-mod verify;
+pub mod shape;
+pub mod timing;
+pub mod verify;
+pub mod workload;
 
 use crate::common::{Printer, Result, Verdict};
 

@@ -31,6 +31,11 @@ impl DeviceArgs {
             .fold(DeviceOptions::new().power(self.power), |options, n| options.threads(n.get()))
     }
 
+    /// All that the flags set.
+    pub fn options(&self) -> DeviceOptions {
+        self.family.iter().fold(self.limits(), |options, name| options.family(name))
+    }
+
     /// Holds the f64 reference to `--threads` too.
     pub fn cap_reference_threads(&self) {
         if let Some((threads, cores)) = self.threads.zip(std::thread::available_parallelism().ok())
@@ -44,8 +49,7 @@ impl DeviceArgs {
 
     /// Opens the device, with a warning if `auto` has to pass over a GPU.
     pub fn open(&self) -> Result<Device> {
-        let options = self.family.iter().fold(self.limits(), |options, name| options.family(name));
-        let device = Device::open(self.device, &options)
+        let device = Device::open(self.device, &self.options())
             .map_err(|error| Error::from(error).about(format_args!("--device {}", self.device)))?;
         if self.device == DeviceId::Auto && device.id() == DeviceId::Cpu {
             for gpu in DeviceId::detect().into_iter().filter(|&id| id != DeviceId::Cpu) {

@@ -60,6 +60,12 @@ impl Error {
     }
 }
 
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
 impl From<onchip::Error> for Error {
     fn from(error: onchip::Error) -> Self {
         Self::of_kind(error.kind(), error)

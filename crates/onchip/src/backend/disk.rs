@@ -1,7 +1,8 @@
 //! Compiled kernels on disk.
 //!
-//! An entry is a CUBIN or a driver's pipeline, followed by a checksum, under a name that hashes all that the compiler saw. It is
-//! written beside its place and then renamed, so there are no locks, and a damaged entry is only a miss.
+//! An entry is a CUBIN, a driver's pipeline or the outcome of tuning, followed by a checksum, under a name that
+//! hashes all that went into it. It is written beside its place and then renamed, so there are no locks, and
+//! a damaged entry is only a miss.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,15 +22,17 @@ const KEY_DIGITS: usize = 40;
 pub(crate) enum Kind {
     Cubin,
     Pipeline,
+    Tuning,
 }
 
 impl Kind {
-    const ALL: [Self; 2] = [Self::Cubin, Self::Pipeline];
+    const ALL: [Self; 3] = [Self::Cubin, Self::Pipeline, Self::Tuning];
 
     fn extension(self) -> &'static str {
         match self {
             Self::Cubin => "cubin",
             Self::Pipeline => "pipeline",
+            Self::Tuning => "tuning",
         }
     }
 }
@@ -46,7 +49,7 @@ pub fn directory() -> Option<PathBuf> {
     variable("ONCHIP_CACHE_DIR").or_else(|| Some(system()?.join("onchip")))
 }
 
-/// One compiled kernel on disk.
+/// One compiled kernel on disk, or the tiles that tuning picked for one.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Entry {
@@ -72,15 +75,20 @@ pub fn clear() -> Result<Vec<Entry>> {
 
 fn clear_in(folder: &Path) -> Result<Vec<Entry>> {
     let entries = list(folder, &Kind::ALL.map(Kind::extension))?;
-    for Entry { path, .. } in entries.iter().chain(&list(folder, &[UNFINISHED])?) {
-        match fs::remove_file(path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                return Err(failure("remove", path, &cause));
-            }
-            _ => {}
-        }
-    }
+    entries
+        .iter()
+        .chain(&list(folder, &[UNFINISHED])?)
+        .try_for_each(|entry| remove(&entry.path))?;
     Ok(entries)
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(failure("remove", path, &cause))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn list(folder: &Path, extensions: &[&str]) -> Result<Vec<Entry>> {
@@ -152,6 +160,11 @@ impl Slot {
             let _ = fs::remove_file(&unfinished);
             failure("write to", folder, &cause)
         })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn remove(&self) -> Result<()> {
+        self.folder.iter().try_for_each(|folder| remove(&self.file(folder, self.kind.extension())))
     }
 
     fn file(&self, folder: &Path, extension: &str) -> PathBuf {

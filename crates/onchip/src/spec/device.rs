@@ -1,5 +1,7 @@
 //! What can be asked of a device, and what it tells about itself.
 
+use std::collections::BTreeMap;
+
 use super::PowerMode;
 
 /// Limits to open a device with. The default lets it use all that it has.
@@ -11,6 +13,8 @@ pub struct DeviceOptions {
     pub(crate) memory_reuse: bool,
     pub(crate) power: PowerMode,
     pub(crate) measure: bool,
+    /// The label of the kernel to use, by what it computes.
+    pub(crate) picks: BTreeMap<String, String>,
 }
 
 impl Default for DeviceOptions {
@@ -22,6 +26,7 @@ impl Default for DeviceOptions {
             memory_reuse: true,
             power: PowerMode::Balanced,
             measure: false,
+            picks: BTreeMap::new(),
         }
     }
 }
@@ -68,6 +73,15 @@ impl DeviceOptions {
     #[must_use]
     pub fn memory_reuse(self, memory_reuse: bool) -> Self {
         Self { memory_reuse, ..self }
+    }
+
+    /// Tries other tiles on a CUDA device: the attention kernel that `computes` these tensors is the one
+    /// with this `label`, of those that `cuda::Kernel::choices` lists. A call that has no such choice is
+    /// refused. The device adds nothing to the kernel cache; `cuda::remember` makes a pick last.
+    #[must_use]
+    pub fn pick(mut self, computes: &str, label: &str) -> Self {
+        self.picks.insert(computes.into(), label.into());
+        self
     }
 }
 

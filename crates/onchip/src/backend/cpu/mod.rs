@@ -65,7 +65,7 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub fn open(options: &DeviceOptions) -> Result<Self> {
-        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse, power, measure: _ } =
+        let DeviceOptions { threads, family, shared_memory_limit, memory_reuse, power, .. } =
             options;
         ensure!(
             shared_memory_limit.is_none(),

@@ -1,9 +1,9 @@
-//! Which kernels a spec gets: a pure function of the spec and a description of the chip.
+//! Which kernels a spec gets: a function of the spec, a description of the chip, and any tuning.
 
 use onchip_plan::Target;
 
 use super::pass::{Job, Pass, Request};
-use super::{cache, hopper, mma};
+use super::{cache, hopper, mma, tuning};
 use crate::error::{Result, ensure, error};
 use crate::spec::{AttentionSpec, DeviceOptions};
 use crate::tensor::DType;
@@ -37,7 +37,7 @@ const FAMILIES: [Family; 2] = [
 fn mma_passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let spec = request.spec;
     if cache::suits(spec) || spec.fp8_queries {
-        Ok(vec![cache::pass(request)?])
+        Ok(vec![cache::pass(request, "out")?])
     } else {
         mma::passes(request)
     }
@@ -119,7 +119,8 @@ pub(crate) fn choose(
         "CUDA's {pass} pass takes head sizes up to {most}, not {head}; use the cpu device"
     );
 
-    let request = Request { spec, target, memory_reuse: options.memory_reuse, explain };
+    let picks = &tuning::picks(spec, target, options);
+    let request = Request { spec, target, memory_reuse: options.memory_reuse, picks, explain };
     let needs_cache_kernel =
         cache::suits(spec) && !(hopper::reads_cache(spec) && spec.decode_rows.is_none());
     let (mut winner, mut rejected) = (None, Vec::new());
@@ -147,10 +148,19 @@ pub(crate) fn choose(
     let (family, mut passes) =
         winner.ok_or_else(|| error!(Unsupported, "no kernel family serves this call"))?;
     if passes.iter().any(|pass| pass.job == Job::HopperOverCache) && allowed.contains(&"mma") {
-        passes.push(Pass { computes: "out, for few tokens", ..cache::pass(&request)? });
+        passes.push(cache::pass(&request, "out, for few tokens")?);
     }
     if spec.backward && spec.bias.is_some() {
         passes.push(mma::bias_gradient(&request)?);
+    }
+    for Pass { computes, label, .. } in &passes {
+        if let Some(pick) = options.picks.get(*computes).filter(|pick| *pick != label) {
+            return Err(error!(
+                Unsupported,
+                "no kernel {pick:?} for {computes} fits this call on {}; cuda::explain lists the choices",
+                target.name()
+            ));
+        }
     }
     Ok(Choice { family, passes, rejected })
 }

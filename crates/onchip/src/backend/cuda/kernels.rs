@@ -157,8 +157,11 @@ impl Kernels {
         static LOADED: LazyMap<(usize, String), Function> = LazyMap::new();
         let unit = program.unit(&self.target);
         LOADED.get((self.gpu.ordinal, unit.cache_entry()?.key().into()), || {
+            // Most trials lose, and would only fill the cache.
+            let cubin =
+                if self.options.picks.is_empty() { unit.cubin()? } else { unit.compile()?.cubin };
             self.gpu.load(
-                &unit.cubin()?,
+                &cubin,
                 unit.name,
                 program.block.threads as u32,
                 program.plan.shared_bytes() as u32,

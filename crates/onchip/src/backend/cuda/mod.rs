@@ -13,6 +13,7 @@ pub(crate) mod pass;
 pub(crate) mod program;
 mod runtime;
 pub(crate) mod support;
+pub(crate) mod tuning;
 
 use std::ffi::c_void;
 use std::sync::Arc;

@@ -1,9 +1,10 @@
 //! The kernels that serve a spec, and how one is picked from several candidates.
 
-use onchip_plan::{Buffer, Element, Target};
+use onchip_plan::{Buffer, Element, Plan, Target};
 
 use super::parameters::type_code;
 use super::program::{Block, Declarations, Program, Source, fit_block};
+use super::tuning::Picks;
 use crate::error::{Result, error};
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;
@@ -60,6 +61,12 @@ pub(crate) struct Candidate {
     pub registers: (usize, usize),
 }
 
+impl Candidate {
+    fn label(&self) -> String {
+        format!("{}x{} {}", self.tiling.queries(), self.tiling.keys(), self.traits)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Pass {
     /// The tensors that it computes.
@@ -70,6 +77,8 @@ pub(crate) struct Pass {
     pub program: Program,
     /// The other candidates, each with the reason that it lost.
     pub rejected: Vec<(String, String)>,
+    /// The labels of all that fit, starting with the default, if the request was to explain.
+    pub choices: Vec<String>,
 }
 
 /// A spec and the chip that it is to run on.
@@ -77,57 +86,112 @@ pub(crate) struct Request<'a> {
     pub spec: &'a AttentionSpec,
     pub target: &'a Target,
     pub memory_reuse: bool,
+    pub picks: &'a Picks,
     /// Whether to go on past the winner, to tell why the rest lost.
     pub explain: bool,
 }
 
 impl Request<'_> {
-    /// The first candidate that fits the chip.
+    /// The candidate that was picked, or else the first that fits the chip.
     pub fn first_fit(
         &self,
         computes: &'static str,
         candidates: impl IntoIterator<Item = Candidate>,
     ) -> Result<Pass> {
-        let (mut winner, mut rejected) = (None, Vec::new());
-        for candidate in candidates {
-            let Candidate { job, tiling, traits, .. } = &candidate;
-            let label = format!("{}x{} {traits}", tiling.queries(), tiling.keys());
+        self.first_fit_or(computes, candidates, [])
+    }
+
+    /// The same, with `others` that win only if they are picked.
+    pub fn first_fit_or(
+        &self,
+        computes: &'static str,
+        ranked: impl IntoIterator<Item = Candidate>,
+        others: impl IntoIterator<Item = Candidate>,
+    ) -> Result<Pass> {
+        let pick = self.picks.get(computes);
+        let goes_on = self.explain || pick.is_some();
+        let (mut fitting, mut rejected) = (Vec::new(), Vec::new());
+        for candidate in ranked {
             match self.fit(&candidate) {
-                Ok(program) if winner.is_none() => winner = Some((*job, *tiling, label, program)),
-                Ok(_) => rejected.push((label, "fits, but ranks lower".into())),
-                Err(reason) => rejected.push((label, reason)),
+                Ok(_)
+                    if fitting
+                        .iter()
+                        .any(|known: &(String, _, _)| known.0 == candidate.label()) => {}
+                Ok(plan) => {
+                    rejected.push((candidate.label(), "fits, but ranks lower".into()));
+                    fitting.push((candidate.label(), candidate, plan));
+                }
+                Err(reason) => rejected.push((candidate.label(), reason)),
             }
-            if winner.is_some() && !self.explain {
+            if !(fitting.is_empty() || goes_on) {
                 break;
             }
         }
-        let Some((job, tiling, label, program)) = winner else {
+        if fitting.is_empty() {
             let (label, reason) = rejected.pop().unwrap_or_default();
             return Err(error!(
                 Unsupported,
                 "no kernel for {computes} fits {}; the smallest, {label}, {reason}",
                 self.target.name()
             ));
-        };
-        Ok(Pass { computes, job, tiling, label, program, rejected })
+        }
+        for candidate in others.into_iter().take_while(|_| goes_on) {
+            let label = candidate.label();
+            if (self.explain || pick == Some(&label))
+                && fitting.iter().all(|known| known.0 != label)
+                && let Ok(plan) = self.fit(&candidate)
+            {
+                fitting.push((label, candidate, plan));
+            }
+        }
+        let choices: Vec<String> = fitting.iter().map(|fit| fit.0.clone()).collect();
+        let winner = choices.iter().position(|label| Some(label) == pick).unwrap_or(0);
+        let (label, candidate, plan) = fitting.swap_remove(winner);
+        rejected.retain(|other| other.0 != label);
+        if winner > 0 {
+            let default = rejected.iter_mut().filter(|other| other.0 == choices[0]);
+            default.for_each(|other| other.1 = "is the default, but another was picked".into());
+        }
+        let (job, tiling) = (candidate.job, candidate.tiling);
+        Ok(Pass {
+            computes,
+            job,
+            tiling,
+            label,
+            program: self.program(candidate, plan),
+            rejected,
+            choices,
+        })
     }
 
-    fn fit(&self, candidate: &Candidate) -> Result<Program, String> {
-        let Candidate { source, tiling, block, registers: (needed, available), .. } = *candidate;
+    fn fit(&self, candidate: &Candidate) -> Result<Plan, String> {
+        let (needed, available) = candidate.registers;
         if needed > available {
             return Err(format!("needs about {needed} registers a thread, and has {available}"));
         }
-        let plan = fit_block(self.target, block, candidate.buffers.clone(), self.memory_reuse)?;
+        fit_block(self.target, candidate.block, candidate.buffers.clone(), self.memory_reuse)
+    }
+
+    fn program(&self, candidate: Candidate, plan: Plan) -> Program {
+        let Candidate { source, tiling, block, .. } = candidate;
         let over_cache = matches!(candidate.job, Job::Cache { .. });
-        let declarations = spec_declarations(self.spec, candidate.declarations.clone())
+        let declarations = spec_declarations(self.spec, candidate.declarations)
             .flag("DEFERRED", defers_scale(self.spec) && !over_cache)
             .flag("FP8_PRODUCTS", self.spec.fp8_queries && !over_cache)
             .flag("ROUNDED_SUMS", sums_rounded_weights(self.spec) && !over_cache)
             .int("ROWS", tiling.rows)
             .int("COLUMNS", tiling.columns)
             .flag("KEY_MAJOR", tiling.key_major);
-        Ok(Program::new(source, block, &declarations, plan))
+        Program::new(source, block, &declarations, plan)
     }
+}
+
+/// Each of `firsts` with each of `seconds`.
+pub(crate) fn pairs<A: Copy, B: Copy, const N: usize>(
+    firsts: impl IntoIterator<Item = A>,
+    seconds: [B; N],
+) -> impl Iterator<Item = (A, B)> {
+    firsts.into_iter().flat_map(move |first| seconds.map(|second| (first, second)))
 }
 
 /// Kernels move rows in pieces of this many bytes.

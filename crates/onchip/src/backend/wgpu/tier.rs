@@ -118,7 +118,14 @@ impl Tier {
         })?;
         let &Offer { workgroup_bytes, storage_buffers, matrices, narrows_to_even, .. } = offer;
         let tier = match name {
-            TUNED => Self { name, workgroup_bytes, storage_buffers, matrices, narrows_to_even, ..Self::BASELINE },
+            TUNED => Self {
+                name,
+                workgroup_bytes,
+                storage_buffers,
+                matrices,
+                narrows_to_even,
+                ..Self::BASELINE
+            },
             _ => Self::BASELINE,
         };
         let limit = options.shared_memory_limit.unwrap_or(usize::MAX);

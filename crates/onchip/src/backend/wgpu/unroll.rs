@@ -73,7 +73,8 @@ mod tests {
     #[test]
     fn only_loops_that_count_up_to_a_constant_are_written_out() {
         let constants = "const A: u32 = 4; const B: u32 = 3 * A / 6;";
-        let nested = "for (var i = 0u; i < B; i++) {for (var j = 0u; j < 1; j++) {if x {f(i, j);}}}g();";
+        let nested =
+            "for (var i = 0u; i < B; i++) {for (var j = 0u; j < 1; j++) {if x {f(i, j);}}}g();";
         let turn = |i| format!("{{ let i = {i}u; {{ let j = 0u; if x {{f(i, j);}} }} }}");
         assert_eq!(
             unrolled(&format!("{constants}{nested}")),

@@ -7,7 +7,7 @@ use crate::error::{Result, ensure, error};
 use crate::ops::operand::{self, Named};
 use crate::spec::call::{Action, Backward};
 use crate::spec::{AttentionSpec, KvFile, MemoryPlan, Report};
-use crate::tensor::{View, ViewMut};
+use crate::tensor::{Location, View, ViewMut};
 
 /// The backward pass of an [`Attention`] call.
 #[derive(Clone, Copy, Debug)]
@@ -131,6 +131,19 @@ impl<'a> AttentionBackward<'a> {
         device.backend().attention_backward_memory(&self.checked_call(device, gradients)?)
     }
 
+    /// Checks the forward inputs for a run on `device`, and gives the variant of this pass.
+    pub fn spec(&self, device: &Device) -> Result<AttentionSpec> {
+        self.spec_after(self.forward.spec(device)?, device.location())
+    }
+
+    fn spec_after(&self, forward: AttentionSpec, location: Location) -> Result<AttentionSpec> {
+        // Only a fixed order of sums keeps a gradient from depending on its batch.
+        let deterministic = self.forward.deterministic || self.forward.batch_invariant;
+        let spec = forward.backward(true).deterministic(deterministic);
+        let spec = AttentionSpec { decode_rows: None, ..spec };
+        spec.check_on(location).map(|()| spec)
+    }
+
     fn check_files(&self, gradients: Option<&KvFile>, wants_d_bias: bool) -> Result<()> {
         let inputs = self.forward.file.ok_or_else(|| {
             error!(
@@ -163,13 +176,7 @@ impl<'a> AttentionBackward<'a> {
         }
         let (forward, location) = (&self.forward, device.location());
         let (mut inputs, _) = forward.check(location)?;
-        // Only a fixed order of sums keeps a gradient from depending on its batch.
-        let deterministic = forward.deterministic || forward.batch_invariant;
-        inputs.spec = AttentionSpec {
-            decode_rows: None,
-            ..inputs.spec.backward(true).deterministic(deterministic)
-        };
-        inputs.spec.check_on(location)?;
+        inputs.spec = self.spec_after(inputs.spec, location)?;
         let gradient = |name: &str, gradient: &View<'_>, of: Option<&View<'_>>| {
             let input = name.trim_start_matches("d_");
             let of = of.ok_or_else(|| {

@@ -22,7 +22,7 @@ impl Attention<'_> {
             dropout: dropout.is_some(),
             unusual_scale: !(1e-12..=1e12).contains(&self.softcap.unwrap_or(scale)),
             kv_format: serving.as_ref().map(|serving| serving.format),
-            ..self.spec(&tensors)
+            ..self.spec_of(&tensors)
         };
         spec.check_on(location)?;
         let Tensors { q, kv, sizes, offsets, covered: [queries, keys], .. } = tensors;
@@ -98,7 +98,7 @@ impl Attention<'_> {
             .at(inputs.q.location)
     }
 
-    fn spec(&self, Tensors { kv, dtype, sizes, covered, .. }: &Tensors) -> AttentionSpec {
+    fn spec_of(&self, Tensors { kv, dtype, sizes, covered, .. }: &Tensors) -> AttentionSpec {
         let spec = AttentionSpec::new(self.q.dtype(), kv.sizes[0])
             .value_dim(kv.sizes[1])
             .causal(self.causal)

@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::ops::operand::{self, Named, Shape};
 use crate::spec::call::{Action, Forward, Step};
-use crate::spec::{MemoryPlan, Report};
+use crate::spec::{AttentionSpec, MemoryPlan, Report};
 use crate::tensor::{DType, ViewMut};
 
 /// How long an asynchronous call works before it lets other tasks run.
@@ -56,7 +56,7 @@ impl<'a> OutputsMut<'a> {
 impl Attention<'_> {
     /// Runs the forward pass into new buffers.
     pub fn run(&self, device: &Device) -> Result<AttentionResult> {
-        let spec = self.check(device.location())?.0.spec;
+        let spec = self.spec(device)?;
         let mut out =
             Buffer::zeros(device, spec.dtype, &Shape::out(self.q.shape(), spec.value_dim))?;
         let mut lse = Buffer::zeros(device, DType::F32, &Shape::lse(self.q.shape()))?;
@@ -102,8 +102,13 @@ impl Attention<'_> {
 
     /// Checks the inputs for a run on `device`, and gives the shapes of `out` and `lse`.
     pub fn output_shapes(&self, device: &Device) -> Result<(Vec<usize>, Vec<usize>)> {
-        let value_dim = self.check(device.location())?.0.spec.value_dim;
+        let value_dim = self.spec(device)?.value_dim;
         Ok((Shape::out(self.q.shape(), value_dim).to_vec(), Shape::lse(self.q.shape()).to_vec()))
+    }
+
+    /// Checks the inputs for a run on `device`, and gives the variant of attention that they make.
+    pub fn spec(&self, device: &Device) -> Result<AttentionSpec> {
+        Ok(self.check(device.location())?.0.spec)
     }
 
     /// The tiles, threads and working memory that a CPU would give this call, and why.

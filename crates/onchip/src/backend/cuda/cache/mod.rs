@@ -4,7 +4,7 @@ use onchip_plan::Buffer;
 
 use super::mma::{LINE_BYTES, MAX_REGISTERS, WARP_THREADS, matrix, width};
 use super::parameters::type_code;
-use super::pass::{CHUNK_BYTES, Candidate, Job, Pass, Request, Tiling, option_registers};
+use super::pass::{CHUNK_BYTES, Candidate, Job, Pass, Request, Tiling, option_registers, pairs};
 use super::program::{Block, Declarations, Source};
 use crate::error::Result;
 use crate::spec::AttentionSpec;
@@ -18,6 +18,8 @@ const MULTIPROCESSOR_REGISTERS: usize = 1 << 16;
 const FIXED_REGISTERS: usize = 84;
 /// The widest slice of the values whose sums one warp can hold.
 const MAX_SLICE: usize = 256;
+/// The most keys that a block's teams take at once.
+pub(super) const MAX_STEP: usize = 256;
 /// See `partials.cuh`.
 const DESTINATION_BYTES: usize = 24;
 
@@ -65,7 +67,7 @@ pub(super) fn suits(spec: &AttentionSpec) -> bool {
     !spec.backward && (few_queries || (spec.kv_format.is_some() && !spec.is_fp8_prefill()))
 }
 
-pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
+pub(super) fn pass(request: &Request<'_>, computes: &'static str) -> Result<Pass> {
     let spec = request.spec;
     let most_rows = match spec.decode_rows {
         // How teams share the keys decides a sum's rounding.
@@ -79,8 +81,22 @@ pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
     let shapes = SHAPES
         .into_iter()
         .filter(|shape| shape.rows <= most_rows.max(WARP_ROWS) && (streams || *shape != STREAMING));
-    let shapes = shapes.map(|shape| Shape { rows: shape.rows.min(most_rows), ..shape });
-    request.first_fit("out", shapes.map(|shape| candidate(spec, shape)))
+    let build = |shape: Shape| candidate(spec, Shape { rows: shape.rows.min(most_rows), ..shape });
+    let others = every_shape(most_rows.clamp(WARP_ROWS, 128));
+    request.first_fit_or(computes, shapes.map(build), others.map(build))
+}
+
+/// Every shape of so many rows that is worth timing.
+fn every_shape(rows: usize) -> impl Iterator<Item = Shape> {
+    let teams = match rows / WARP_ROWS {
+        1 => [4, 8],
+        2 => [2, 1],
+        _ => [1, 1],
+    };
+    let steps = pairs([16, 32, 64], teams).filter(|(columns, teams)| columns * teams <= MAX_STEP);
+    pairs(pairs(steps, [2, 3, 4]), [1, 2, 3, 4]).map(
+        move |(((columns, teams), stages), resident)| shape(rows, columns, teams, stages, resident),
+    )
 }
 
 fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
@@ -122,7 +138,10 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         .live(0..1),
         floats("team_outs", rows * (value_width + 8)).stages(teams as u64).live(1..2),
         floats("team_weights", 2 * rows * teams).live(1..2),
-        floats("totals", usize::from(spec.batch_invariant) * rows * (value_width + 2 * WARP_THREADS)),
+        floats(
+            "totals",
+            usize::from(spec.batch_invariant) * rows * (value_width + 2 * WARP_THREADS),
+        ),
         Buffer::bytes("destinations", (rows * DESTINATION_BYTES) as u64).align(8),
     ];
     let declarations = Declarations::default()
@@ -148,7 +167,10 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         job: Job::Cache { slices },
         tiling: Tiling { rows, columns, key_major: false },
         block: Block { threads, resident },
-        traits: format!("over {format}, {teams}x{} warps, {stages} stages", warps / teams),
+        traits: format!(
+            "over {format}, {teams}x{} warps, {stages} stages, {resident} resident",
+            warps / teams
+        ),
         declarations,
         buffers,
         registers: (

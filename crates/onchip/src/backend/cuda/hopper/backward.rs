@@ -2,7 +2,7 @@
 
 use onchip_plan::Type;
 
-use super::roles::{GROUP_ROWS, Shape, ring, shape, tile, widths};
+use super::roles::{GROUP_ROWS, Shape, every_shape, ring, shape, tile, widths};
 use crate::backend::cuda::pass::{Candidate, Pass, Request, option_registers};
 use crate::backend::cuda::program::{Declarations, Source};
 use crate::error::Result;
@@ -49,13 +49,13 @@ const SHAPES: [Shape; 12] = [
 
 pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let pass = |sums: Sums| {
-        request.first_fit(
-            sums.name,
-            SHAPES
-                .into_iter()
-                .filter(|shape| !(sums.head && sums.value) || shape.columns <= MAX_COLUMNS_FOR_BOTH)
-                .map(|shape| candidate(request.spec, sums, shape)),
-        )
+        let most = if sums.head && sums.value { MAX_COLUMNS_FOR_BOTH } else { usize::MAX };
+        let build = |shape: Shape| {
+            (shape.columns <= most && !shape.rows_in_registers)
+                .then(|| candidate(request.spec, sums, shape))
+        };
+        let (ranked, others) = (SHAPES.into_iter(), every_shape(16));
+        request.first_fit_or(sums.name, ranked.filter_map(build), others.filter_map(build))
     };
     let mut passes = vec![pass(QUERIES)?];
     // Wide heads leave no registers for both sums, so the scores are computed once more.

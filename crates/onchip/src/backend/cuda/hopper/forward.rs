@@ -2,7 +2,7 @@
 
 use onchip_plan::{Buffer, Type};
 
-use super::roles::{GROUP_ROWS, Shape, ring, shape, tile, widths};
+use super::roles::{GROUP_ROWS, Shape, every_shape, ring, shape, tile, widths};
 use super::wgmma;
 use crate::backend::cuda::pass::{
     Candidate, Job, Pass, Request, Tiling, option_registers, sums_rounded_weights,
@@ -53,13 +53,23 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     if spec.cached {
         // Three computing warpgroups would leave too few registers for following a page table.
         let packed = Request { spec: &spec.packed(true), ..*request };
-        let shapes = SHAPES.into_iter().filter(|shape| shape.groups == 2);
-        let over_cache =
-            |shape| Candidate { job: Job::HopperOverCache, ..candidate(packed.spec, shape) };
-        return Ok(vec![packed.first_fit("out", shapes.map(over_cache))?]);
+        let over_cache = |shape: Shape| {
+            (shape.groups == 2)
+                .then(|| Candidate { job: Job::HopperOverCache, ..candidate(packed.spec, shape) })
+        };
+        let (ranked, others) = (SHAPES.into_iter(), every_shape(PAGE_BOX_ROWS));
+        let pass = packed.first_fit_or(
+            "out",
+            ranked.filter_map(over_cache),
+            others.filter_map(over_cache),
+        );
+        return Ok(vec![pass?]);
     }
-    let shapes = if spec.fp8_queries { &FP8_SHAPES[..] } else { &SHAPES };
-    let attend = request.first_fit("out", shapes.iter().map(|&shape| candidate(spec, shape)))?;
+    let (shapes, step) = if spec.fp8_queries { (&FP8_SHAPES[..], 32) } else { (&SHAPES[..], 16) };
+    let others = every_shape(step).filter(|shape| !(spec.fp8_queries && shape.rows_in_registers));
+    let build = |shape| candidate(spec, shape);
+    let attend =
+        request.first_fit_or("out", shapes.iter().copied().map(build), others.map(build))?;
     if !spec.fp8_queries {
         return Ok(vec![attend]);
     }

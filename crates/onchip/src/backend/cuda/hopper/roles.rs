@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use onchip_plan::{Buffer, Swizzle, Tensor, Type};
 
 use super::wgmma;
-use crate::backend::cuda::pass::{Candidate, Job, Tiling, element, sums_rounded_weights};
+use crate::backend::cuda::pass::{Candidate, Job, Tiling, element, pairs, sums_rounded_weights};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;
@@ -39,6 +39,16 @@ pub(super) const fn shape(
     rows_in_registers: bool,
 ) -> Shape {
     Shape { groups, columns, stages, rows_in_registers }
+}
+
+/// Every shape that is worth timing, with columns in steps of `step`.
+pub(super) fn every_shape(step: usize) -> impl Iterator<Item = Shape> {
+    let columns = (48..=256).filter(move |columns: &usize| columns.is_multiple_of(step));
+    pairs(pairs(columns, [2, 3]), [[2, 2], [3, 2], [3, 3], [4, 4]]).flat_map(
+        |((columns, groups), stages)| {
+            [false, true].map(|held| shape(groups, columns, stages, held))
+        },
+    )
 }
 
 /// The widths of q and k, and of v and out, in whole steps of `wgmma`.

@@ -1,7 +1,9 @@
 //! How many blocks share the keys of one tile. The host knows only how long a sequence could be.
 
+use crate::backend::cuda::cache::MAX_STEP;
+
 /// A multiple of every kernel's step through the keys. It is also about what a block's start and end cost.
-const GRAIN: usize = 256;
+const GRAIN: usize = MAX_STEP;
 /// Where a batch-invariant call's splits lie. Changing it changes those calls' bits.
 const INVARIANT_KEYS: usize = 1024;
 /// No block gets more than this, so that one long sequence among short ones is still spread out.

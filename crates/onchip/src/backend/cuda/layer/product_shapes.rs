@@ -213,8 +213,10 @@ fn tiled(&product: &Product, shape: Shape) -> Result<Build, String> {
             };
         let teams = divides.then(|| warps / members)?;
         let grain = if group.is_multiple_of(teams * step) { group } else { teams * step };
-        let depth =
-            product.tiles.depth.unwrap_or(usual_depth.min(group.max(64) * teams).next_multiple_of(grain));
+        let depth = product
+            .tiles
+            .depth
+            .unwrap_or(usual_depth.min(group.max(64) * teams).next_multiple_of(grain));
         let whole = depth.is_multiple_of(teams * step) && depth.is_multiple_of(group);
         (whole && held + 48 <= registers(warps, 1)).then_some((height, width, teams, depth, held))
     };

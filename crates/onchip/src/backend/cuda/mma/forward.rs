@@ -3,7 +3,7 @@
 use onchip_plan::Buffer;
 
 use super::matrices::{MAX_REGISTERS, WARP_THREADS, matrix, width};
-use crate::backend::cuda::pass::{Candidate, Job, Pass, Request, Tiling, option_registers};
+use crate::backend::cuda::pass::{Candidate, Job, Pass, Request, Tiling, option_registers, pairs};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::error::Result;
 use crate::spec::AttentionSpec;
@@ -62,7 +62,14 @@ const F32_SHAPES: [Shape; 5] = [
 
 pub(super) fn pass(request: &Request<'_>) -> Result<Pass> {
     let shapes = if request.spec.dtype == DType::F32 { &F32_SHAPES[..] } else { &SHAPES };
-    request.first_fit("out", shapes.iter().map(|&shape| candidate(request.spec, shape)))
+    let blocks = [(64, 4, 2), (128, 4, 2), (128, 8, 1), (256, 8, 1)];
+    let others = pairs(pairs(blocks, [32, 64, 128]), [false, true])
+        .filter(|_| request.spec.dtype != DType::F32)
+        .map(|(((rows, warps, resident), columns), held)| {
+            shape(rows, columns, warps, resident, held)
+        });
+    let build = |shape| candidate(request.spec, shape);
+    request.first_fit_or("out", shapes.iter().copied().map(build), others.map(build))
 }
 
 fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {

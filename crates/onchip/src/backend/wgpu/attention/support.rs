@@ -1,7 +1,8 @@
 //! The kernels around the main ones. Each has one variant, which reads every type at run time.
 
 use super::kernels::{
-    BLOCKS, COLUMNS, FRAGMENTS, GRADIENTS, HIDDEN, PAGES, PRODUCTS, SCORES, SEQUENCES, TURNED, product_buffers,
+    BLOCKS, COLUMNS, FRAGMENTS, GRADIENTS, HIDDEN, PAGES, PRODUCTS, SCORES, SEQUENCES, TURNED,
+    product_buffers,
 };
 use super::problem::Problem;
 use crate::backend::wgpu::kernels::Kernel;
