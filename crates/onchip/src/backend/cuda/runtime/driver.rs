@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use cudarc::driver::result::DriverError;
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUresult, CUstreamCaptureMode};
 
 use crate::error::{Error, Result, ensure, error};
 
@@ -62,10 +62,18 @@ pub(crate) fn version() -> Result<(u32, u32)> {
     STARTED.get_or_init(start).clone()
 }
 
+/// cudarc panics without the library, and its own test for it is gone once another crate, such as candle, has
+/// it link to the driver.
+fn is_installed() -> bool {
+    let names: &[&str] =
+        if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+    // SAFETY: this only loads NVIDIA's driver.
+    names.iter().any(|&name| unsafe { libloading::Library::new(name) }.is_ok())
+}
+
 fn start() -> Result<(u32, u32)> {
     ensure!(
-        // SAFETY: this only loads the driver's library, without which cudarc would panic.
-        unsafe { sys::is_culib_present() },
+        is_installed(),
         DeviceUnavailable,
         "CUDA is not available: no NVIDIA driver (libcuda) was found; install one, or use the cpu device"
     );
