@@ -10,6 +10,7 @@ import onchip
 from cache_reference import assert_attends, rotate
 from onchip import flash_attn
 from onchip.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from onchip.flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
 from reference import assert_accurate, capture, no_waiting, plain, qkv, randn
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -42,6 +43,39 @@ def test_the_names_orders_and_defaults():
         parameters = inspect.signature(getattr(flash_attn, f"flash_attn_{name}")).parameters
         found = [str(p.replace(annotation=p.empty)) for p in parameters.values()]
         assert ", ".join(found) == expected
+    for name in flash_attn.__all__:
+        assert getattr(flash_attn.flash_attn_interface, name) is getattr(flash_attn, name)
+
+
+def test_a_padded_batch_is_packed_and_padded_again(device):
+    keep = (torch.arange(40) >= torch.tensor([[0], [40], [31]])).to(device)
+    tensors = qkv(BF16, device, 3, queries=40, keys=40)
+
+    def unpadded(q, k, v):
+        q, indices, offsets, longest, lengths = unpad_input(q, keep.long())
+        assert (offsets.tolist(), longest, lengths.tolist()) == ([0, 40, 40, 49], 40, [40, 0, 9])
+        assert offsets.dtype == lengths.dtype == torch.int32
+        k, v = (index_first_axis(x.flatten(0, 1), indices) for x in (k, v))
+        out = flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
+        return pad_input(out, indices, 3, 40)
+
+    def masked(q, k, v):
+        return plain(q, k, v, causal=True, mask=keep[:, None, None])[0]
+
+    results = []
+    for function, dtype in ((unpadded, BF16), (masked, torch.float64)):
+        inputs = [x.detach().to(dtype).requires_grad_() for x in tensors.values()]
+        out = function(*inputs)
+        results.append([x.double() for x in (out, *torch.autograd.grad(out.sum(), inputs))])
+    torch.testing.assert_close(*results, atol=0.05, rtol=0.02)
+
+
+def test_unused_slots_are_packed_but_not_counted_as_used():
+    used, unused = torch.tensor([[[1, 0, 0], [1, 1, 0]], [[0, 1, 0], [0, 0, 0]]])
+    found = unpad_input(torch.arange(6).view(2, 3), used, unused)
+    assert [x.tolist() for x in (found[0], found[2], found[4])] == [[0, 1, 3, 4], [0, 2, 4], [1, 2]]
+    with pytest.raises(ValueError, match=r"attention_mask has shape \[2, 3\]; give \[2, 4\]"):
+        unpad_input(torch.zeros(2, 4, 8), used)
 
 
 def call_by_position(name, dtype, device, options, **plain_options):
