@@ -81,7 +81,12 @@ __all__ = [
     "warm",
 ]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from . import distributed as distributed
+    from . import flash_attn as flash_attn
+    from . import torch as torch
+    from . import transformers as transformers
+else:
 
     def __getattr__(name: str) -> object:
         """Imports the modules that need PyTorch when they are first named."""

@@ -66,7 +66,10 @@ class PyTorch(Library):
         elif array.is_meta:
             raise WrappedTensorError(f"{name} is on meta; move it to the CPU or to CUDA")
         else:
-            raise UnsupportedError(f"{name} is on {array.device}; move it to the CPU or to CUDA")
+            raise UnsupportedError(
+                f"{name} is on {array.device}; move it to the CPU or to CUDA "
+                '(device="wgpu" sends tensors from the CPU to any other GPU)'
+            )
         if array.is_neg():
             array = array.resolve_neg()
         dtype = _NAMES.get(array.dtype) or str(array.dtype)
