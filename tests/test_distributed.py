@@ -62,7 +62,8 @@ def test_unlike_arguments_are_an_error_on_every_rank_and_spoil_nothing():
 def test_a_rank_that_fails_or_dies_gives_the_others_an_error(how, own):
     outcomes = found(how)
     assert outcomes.pop(1).startswith(own)
-    assert all(outcome.startswith("RuntimeError") for outcome in outcomes), outcomes
+    expected = "RuntimeError: ring attention could not reach another rank"
+    assert all(outcome.startswith(expected) for outcome in outcomes), outcomes
 
 
 @pytest.mark.parametrize("layout", ["zigzag", "contiguous"])

@@ -16,6 +16,20 @@ KEYS, GRADIENTS, _NEVER_SENT = 1, 2, 3
 """Tags, which keep transfers that are under way together apart."""
 
 
+@contextlib.contextmanager
+def _naming_a_lost_rank() -> Iterator[None]:
+    """A back end's own error speaks only of its sockets."""
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise RuntimeError(
+            "ring attention could not reach another rank, which may have died, failed or timed "
+            f"out; the group is now unusable ({error})"
+        ) from error
+
+
 class Ring:
     """This rank's place in a process group."""
 
@@ -38,11 +52,13 @@ class Ring:
             dist.P2POp(dist.isend, sent, self._peer(1), self.group, tag),
             dist.P2POp(dist.irecv, received, self._peer(-1), self.group, tag),
         ]
-        transfers, device = dist.batch_isend_irecv(operations), tensor.device
+        with _naming_a_lost_rank():
+            transfers, device = dist.batch_isend_irecv(operations), tensor.device
 
         def wait() -> Tensor:
-            for transfer in transfers:
-                transfer.wait()
+            with _naming_a_lost_rank():
+                for transfer in transfers:
+                    transfer.wait()
             return operations[1].tensor.to(device)
 
         return wait
@@ -54,7 +70,7 @@ class Ring:
         digest = hashlib.sha256(call.encode()).digest()[:7] if call else b""
         mine = torch.tensor([int.from_bytes(digest, "little")], device=self._carrier(device))
         gathered = [torch.empty_like(mine) for _ in range(self.size)]
-        with self.breaking_on_failure():
+        with self.breaking_on_failure(), _naming_a_lost_rank():
             dist.all_gather(gathered, mine, group=self.group)
             first, *rest = everyone = torch.cat(gathered).tolist()
         if call is not None and 0 in everyone:
