@@ -112,6 +112,12 @@ def test_each_function_takes_a_window_a_cap_and_slopes(name):
     call_by_position(name, F32, "cpu", options, window=(7, -1), softcap=3.0, alibi_slopes=slopes)
 
 
+def test_deterministic_may_be_none():
+    tensors = qkv(F32, "cpu")
+    out = flash_attn.flash_attn_func(**tensors, deterministic=None)
+    assert torch.equal(out, onchip.attention(**tensors))
+
+
 def test_dropout_follows_pytorchs_seed():
     tensors = qkv(F32, "cpu").values()
     torch.manual_seed(3)

@@ -188,6 +188,8 @@ def _attend(
     with_lse: bool,
     options: dict[str, Any],
 ) -> Any:
+    # Programs pass None for "not asked for", which flash-attn takes.
+    deterministic = deterministic or False
     result = attention(
         q, k, v, dropout=dropout, deterministic=deterministic, return_lse=with_lse, **options
     )
