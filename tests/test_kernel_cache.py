@@ -71,6 +71,7 @@ def test_a_warmed_cache_serves_with_compiling_switched_off(folder, capsys):
         (["--dtype", "f64"], "f64"),
         (["--family", "hopper"], "no kernel family"),
         (["--deterministic"], "add --backward"),
+        (["--rope"], "give kv_format"),
     ],
 )
 def test_bad_flags_exit_with_2(flags, message, capsys, folder):

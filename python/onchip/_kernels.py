@@ -60,6 +60,8 @@ def warm(
         "batch_invariant": batch_invariant,
         "rope": rope,
     }
+    if rope and kv_format is None:
+        raise ValueError("rope goes with a cache's kernels; give kv_format, which may be the dtype")
     group = whole_number("group", group, 1)
     decode = None if queries is None else (whole_number("queries", queries, 0), group)
     return _native.warm(
