@@ -114,7 +114,11 @@ fn report(outcome: &Outcome, printer: Printer) -> Result<()> {
     }
     printer.line(format_args!("  {computes}, the best of {}:", finalists.len() + others.len()))?;
     finalists.iter().try_for_each(|timed| {
-        let times: String = timed.times.iter().map(|time| format!("{time:>10.1?}")).collect();
+        let times: String = timed
+            .times
+            .iter()
+            .map(|time| format!("{:>10.1} us", time.as_secs_f64() * 1e6))
+            .collect();
         let roles = [(default, " (default)"), (winner, " (picked)")];
         let roles: String =
             roles.iter().filter(|role| *role.0 == timed.label).map(|role| role.1).collect();

@@ -36,7 +36,7 @@ const fn shape(rows: usize, columns: usize, teams: usize, stages: usize, residen
     Shape { rows, columns, teams, stages, resident }
 }
 
-const STREAMING: Shape = shape(16, 32, 4, 2, 1);
+const STREAMING: Shape = shape(16, 16, 4, 3, 1);
 
 /// Best first, for each number of rows.
 const SHAPES: [Shape; 17] = [

@@ -2,7 +2,7 @@
 
 use onchip_plan::Type;
 
-use super::roles::{GROUP_ROWS, Shape, every_shape, ring, shape, tile, widths};
+use super::roles::{GROUP_ROWS, Shape, every_shape, is_plain, ring, shape, tile, widths};
 use crate::backend::cuda::pass::{Candidate, Pass, Request, option_registers};
 use crate::backend::cuda::program::{Declarations, Source};
 use crate::error::Result;
@@ -30,13 +30,17 @@ const KEYS_AND_VALUES: Sums = Sums { name: "d_k, d_v", key_major: true, head: tr
 const KEYS: Sums = Sums { name: "d_k", key_major: true, head: true, value: false };
 const VALUES: Sums = Sums { name: "d_v", key_major: true, head: false, value: true };
 
+/// Three warpgroups load each block for more rows, which saves the power that long sequences are short of.
+const NARROW: Shape = shape(3, 64, [3, 3], false);
+
 /// Best first. None holds its rows in registers: NVRTC 13.0's assembler reuses those of an operand that is
 /// idle during the loop's last product, although the next turn of the loop needs it.
-const SHAPES: [Shape; 12] = [
+const SHAPES: [Shape; 13] = [
     shape(3, 96, [4, 4], false),
+    NARROW,
     shape(2, 128, [3, 3], false),
     shape(2, 128, [3, 2], false),
-    shape(2, 96, [4, 4], false),
+    shape(2, 96, [2, 2], false),
     shape(2, 80, [3, 3], false),
     shape(2, 64, [4, 4], false),
     shape(2, 64, [3, 2], false),
@@ -54,7 +58,10 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
             (shape.columns <= most && !shape.rows_in_registers)
                 .then(|| candidate(request.spec, sums, shape))
         };
-        let (ranked, others) = (SHAPES.into_iter(), every_shape(16));
+        // The keys' pass would spill.
+        let narrow = is_plain(request.spec) && !sums.key_major;
+        let ranked = SHAPES.into_iter().filter(|&shape| narrow || shape != NARROW);
+        let others = every_shape(16);
         request.first_fit_or(sums.name, ranked.filter_map(build), others.filter_map(build))
     };
     let mut passes = vec![pass(QUERIES)?];

@@ -2,7 +2,7 @@
 
 use onchip_plan::{Buffer, Type};
 
-use super::roles::{GROUP_ROWS, Shape, every_shape, ring, shape, tile, widths};
+use super::roles::{GROUP_ROWS, Shape, every_shape, is_plain, ring, shape, tile, widths};
 use super::wgmma;
 use crate::backend::cuda::pass::{
     Candidate, Job, Pass, Request, Tiling, option_registers, sums_rounded_weights,
@@ -27,8 +27,9 @@ pub(crate) const PAGE_BOX_ROWS: usize = 16;
 const FIXED_REGISTERS: usize = 32;
 
 /// Best first.
-const SHAPES: [Shape; 9] = [
+const SHAPES: [Shape; 10] = [
     shape(3, 128, [3, 3], false),
+    shape(3, 80, [3, 3], false),
     shape(2, 128, [3, 3], true),
     shape(2, 128, [2, 2], false),
     shape(2, 112, [2, 2], false),
@@ -68,8 +69,11 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let (shapes, step) = if spec.fp8_queries { (&FP8_SHAPES[..], 32) } else { (&SHAPES[..], 16) };
     let others = every_shape(step).filter(|shape| !(spec.fp8_queries && shape.rows_in_registers));
     let build = |shape| candidate(spec, shape);
-    let attend =
-        request.first_fit_or("out", shapes.iter().copied().map(build), others.map(build))?;
+    let ranked = shapes
+        .iter()
+        .copied()
+        .filter(|shape| shape.groups == 2 || shape.columns == 128 || is_plain(spec));
+    let attend = request.first_fit_or("out", ranked.map(build), others.map(build))?;
     if !spec.fp8_queries {
         return Ok(vec![attend]);
     }

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use onchip_plan::{Buffer, Swizzle, Tensor, Type};
 
 use super::wgmma;
-use crate::backend::cuda::pass::{Candidate, Job, Tiling, element, pairs, sums_rounded_weights};
+use crate::backend::cuda::pass::{
+    Candidate, Job, Tiling, element, option_registers, pairs, sums_rounded_weights,
+};
 use crate::backend::cuda::program::{Block, Declarations, Source};
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;
@@ -22,7 +24,7 @@ const TILE_BYTES: u64 = 48;
 const QUEUED_TILES: usize = 3;
 
 /// The choices that set one candidate apart.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Shape {
     /// Computing warpgroups.
     pub groups: usize,
@@ -49,6 +51,11 @@ pub(super) fn every_shape(step: usize) -> impl Iterator<Item = Shape> {
             [false, true].map(|held| shape(groups, columns, stages, held))
         },
     )
+}
+
+/// Whether no option takes registers, of which three warpgroups with narrow blocks have none to spare.
+pub(super) fn is_plain(spec: &AttentionSpec) -> bool {
+    option_registers(spec, GROUP_ROWS) == 0
 }
 
 /// The widths of q and k, and of v and out, in whole steps of `wgmma`.

@@ -12,6 +12,7 @@ use crate::tensor::Location;
 
 /// A section of heads gets this part of L2. Each half of the cache keeps its own copy of what is read.
 const L2_PARTS: usize = 3;
+const FEW_WAVES: usize = 4;
 
 /// Where a packed batch's sequences start, on the device.
 #[derive(Clone, Copy)]
@@ -107,6 +108,8 @@ impl Queue<'_> {
         let columns =
             gpu.l2_bytes / L2_PARTS / ((spec.head_dim + spec.value_dim) * inputs.k.dtype.size());
         let columns = if tiling.key_major { columns / group } else { columns * group };
+        // Few tiles end together only if the longest of all heads start first.
+        let columns = if tiles <= FEW_WAVES * gpu.multiprocessors { usize::MAX } else { columns };
         schedule.section_columns = columns.min(i32::MAX as usize) as i32;
         if matches!(pass.job, Job::Hopper | Job::HopperOverCache)
             && tiles > gpu.multiprocessors
