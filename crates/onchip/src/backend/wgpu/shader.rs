@@ -256,7 +256,7 @@ impl Shader {
         text += &self.declarations;
         text += &self.accessors();
         text.extend(COMMON.iter().chain(&self.sources).chain([&entry]).copied());
-        unrolled(&text)
+        if self.tier.unrolls { unrolled(&text) } else { text }
     }
 
     /// WGSL cannot pass a binding to a function. These take a slot's constant, and fold away once inlined.

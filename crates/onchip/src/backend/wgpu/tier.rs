@@ -94,6 +94,8 @@ pub(crate) struct Tier {
     pub matrices: Option<Matrices>,
     pub narrows_to_even: bool,
     pub memory_reuse: bool,
+    /// A CPU has no registers to keep a tile in, and takes minutes to compile its loops written out.
+    pub unrolls: bool,
 }
 
 impl Tier {
@@ -104,6 +106,7 @@ impl Tier {
         matrices: None,
         narrows_to_even: false,
         memory_reuse: true,
+        unrolls: true,
     };
 
     pub fn choose(offer: &Offer, options: &DeviceOptions) -> Result<Self> {
@@ -132,6 +135,7 @@ impl Tier {
         Ok(Self {
             workgroup_bytes: tier.workgroup_bytes.min(limit),
             memory_reuse: options.memory_reuse,
+            unrolls: offer.class != Class::Software,
             ..tier
         })
     }

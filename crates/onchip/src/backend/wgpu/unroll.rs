@@ -1,7 +1,7 @@
 //! Writes out the loops of a shader that count up to a constant.
 //!
-//! An array stays in registers only if every index is constant. WGSL cannot ask for that, and drivers decline
-//! to unroll just the loops that matter: NVIDIA's then multiplies matrices twenty times slower. So each
+//! An array stays in registers only if every index is constant. WGSL cannot ask for a loop to be unrolled, and for
+//! an array of matrices NVIDIA's driver does not even see through a `let` or an argument. So each
 //! `for (var i = 0u; i < COUNT; i++)` becomes its turns, where `COUNT` is numbers and constants joined by `*` and
 //! `/`. Such a loop has no `break` or `continue`. One that should stay a loop compares with `!=`.
 
@@ -26,7 +26,7 @@ fn write_out(mut rest: &str, shader: &str, text: &mut String) {
         let mut turn = String::new();
         write_out(body, shader, &mut turn);
         for index in 0..count {
-            let _ = write!(text, "{{ let {counter} = {index}u; {turn} }}");
+            let _ = write!(text, "{{ const {counter} = {index}u; {turn} }}");
         }
         rest = after;
     }
@@ -75,7 +75,7 @@ mod tests {
         let constants = "const A: u32 = 4; const B: u32 = 3 * A / 6;";
         let nested =
             "for (var i = 0u; i < B; i++) {for (var j = 0u; j < 1; j++) {if x {f(i, j);}}}g();";
-        let turn = |i| format!("{{ let i = {i}u; {{ let j = 0u; if x {{f(i, j);}} }} }}");
+        let turn = |i| format!("{{ const i = {i}u; {{ const j = 0u; if x {{f(i, j);}} }} }}");
         assert_eq!(
             unrolled(&format!("{constants}{nested}")),
             format!("{constants}{}{}g();", turn(0), turn(1))

@@ -25,13 +25,16 @@ fn own_octet(operand: u32, row: u32, octet: u32) -> Octet {
 }
 
 fn other_slot(operand: u32) -> u32 { return select(select(SUMMED, OTHER_SECOND, operand == SECOND), OTHER, operand == FIRST); }
-fn other_row(operand: u32, column: u32) -> u32 { return row_at(other_slot(operand), index_of(step_columns.x + column, !key_major())); }
-fn has_other(column: u32) -> bool { return step_columns.x + column < step_columns.y; }
-fn other_quad(operand: u32, column: u32, nth: u32) -> vec4u { return load_quad(other_slot(operand), other_row(operand, column) + nth); }
+
+fn other_line(operand: u32, column: u32) -> Line {
+    let nth = step_columns.x + column;
+    return Line(row_at(other_slot(operand), index_of(nth, !key_major())), nth < step_columns.y);
+}
 
 fn other_octet(operand: u32, column: u32, nth: u32) -> Octet {
     let octet = nth + select(0, first_summed_octet, operand == WEIGHED);
-    return within_row(load_octet(other_slot(operand), DTYPE, other_row(operand, column), octet), octet, depth_of(operand), has_other(column));
+    let line = other_line(operand, column);
+    return within_row(load_octet(other_slot(operand), DTYPE, line.row, octet), octet, depth_of(operand), line.exists);
 }
 
 // Of the thread's four rows with its column `j`. A query's `own` statistics serve if the rows are queries.

@@ -12,16 +12,17 @@ fn own_octet(operand: u32, row: u32, octet: u32) -> Octet {
 }
 
 fn place_at(column: u32) -> vec2u { return place_of(tile.sequence, step_keys.x + column); }
-fn has_other(column: u32) -> bool { return step_keys.x + column < step_keys.y && in_window(place_at(column).x); }
 
-fn other_quad(operand: u32, column: u32, nth: u32) -> vec4u {
-    let slot = select(V, K, operand == FIRST);
-    return load_quad(slot, row_at(slot, vec3u(place_at(column), tile.kv_head)) + nth);
+fn other_slot(operand: u32) -> u32 { return select(V, K, operand == FIRST); }
+
+fn other_line(operand: u32, column: u32) -> Line {
+    let place = place_at(column);
+    return Line(row_at(other_slot(operand), vec3u(place, tile.kv_head)), step_keys.x + column < step_keys.y && in_window(place.x));
 }
 
 fn other_octet(operand: u32, column: u32, nth: u32) -> Octet {
     let place = place_at(column);
-    let keep = has_other(column);
+    let keep = other_line(operand, column).exists;
     if operand == FIRST {
         return within_row(stored_octet(K, K_SCALES, stored_at(K, K_SCALES, place), nth), nth, launch.call.head_dim, keep);
     }
@@ -46,7 +47,9 @@ fn run(workgroup: u32) {
 
     var peaks = vec4f(HIDDEN);
     var totals = vec4f();
+    let unmasked = keys_all_see();
     step_keys = keys_of_split(split, COLUMNS);
+    let first_key = step_keys.x;
     request(FIRST, 0);
     for (; step_keys.x < step_keys.y; step_keys.x += COLUMNS) {
         let columns = min(step_keys.y - step_keys.x, COLUMNS);
@@ -55,19 +58,25 @@ fn run(workgroup: u32) {
         // The options have too much code to write out four times.
         if GENERAL {
             for (var j = 0u; j < divide_up(columns, 8); j++) { scores[j] = scores_of(products[j], tile.sequence, pairs_at(j)).values; }
+        } else if step_keys.x >= unmasked.x && step_keys.x + COLUMNS <= min(unmasked.y, step_keys.y) {
+            scores = products * launch.call.scale;
         } else {
             for (var j = 0u; j < 4; j++) { scores[j] = scores_of(products[j], tile.sequence, pairs_at(j)).values; }
         }
 
-        let highest = max_over(max(max(scores[0], scores[1]), max(scores[2], scores[3])), 8);
-        let rises = highest > peaks + SLACK;
-        let factors = select(vec4f(1.0), weights_of(peaks, highest), rises);
-        rescale(factors, any(rises & !is_hidden(peaks)));
-        peaks = select(peaks, highest, rises);
+        let own_highest = max(max(scores[0], scores[1]), max(scores[2], scores[3]));
+        if any_rises(any(own_highest > peaks + SLACK)) {
+            let highest = max_over(own_highest, 8);
+            let rises = highest > peaks + SLACK;
+            let factors = select(vec4f(1.0), weights_of(peaks, highest), rises);
+            if step_keys.x != first_key { rescale(factors); }
+            peaks = select(peaks, highest, rises);
+            totals *= factors;
+        }
 
         var weights: mat4x4f;
         for (var j = 0u; j < 4; j++) { weights[j] = weights_of(scores[j], peaks); }
-        totals = totals * factors + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
+        totals += (weights[0] + weights[1]) + (weights[2] + weights[3]);
         if present(SALTS) {
             for (var j = 0u; j < divide_up(columns, 8); j++) { weights[j] *= dropout(tile.sequence.index, pairs_at(j)); }
         }

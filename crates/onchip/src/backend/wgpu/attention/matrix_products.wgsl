@@ -18,20 +18,27 @@ const SLACK: f32 = 5.0;
 var<private> held: array<Left, HELD * STRIPS * STEPS>;
 var<private> sums: array<Sum, STRIPS * STEPS>;
 var<private> arriving: array<vec4u, LINES * CHUNKS>;
-// Counts the calls of `rescale`, and the last one in which a row changed.
-var<private> rescales: u32;
-var<workgroup> last_change: array<atomic<u32>, 4>;
+var<private> is_arriving: array<bool, LINES>;
+// Counts the calls of `any_rises`, and the last one in which a peak did.
+var<private> polls: u32;
+var<workgroup> last_rise: array<atomic<u32>, 4>;
 
-fn strip_row(strip: u32) -> u32 { return (subgroup * STRIPS + strip) * SIDE; }
-// This also leaves out the subgroups beyond WARPS.
-fn has_rows(rows: u32) -> bool { return strip_row(0) < rows; }
+fn strip_row(strip: u32) -> u32 { return (subgroup % WARPS * STRIPS + strip) * SIDE; }
+fn has_rows(rows: u32) -> bool { return subgroup < WARPS && strip_row(0) < rows; }
 fn score_at(strip: u32, across: u32) -> u32 { return SPREAD * (SCORES_AT + across * SIDE * SCORE_PITCH + strip_row(strip) / 4); }
 
 // Eight threads take a line of the other side's tile, and it waits in their registers while the tile before is used.
 fn request(operand: u32, ahead: u32) {
+    // Finding a row may read a page table, and that wait would also be one for any load before it.
+    var rows: array<u32, LINES>;
+    for (var line = 0u; line < LINES; line++) {
+        let found = other_line(operand, ahead + line * THREADS / 8 + thread / 8);
+        rows[line] = found.row;
+        is_arriving[line] = found.exists;
+    }
     for (var line = 0u; line < LINES; line++) {
         for (var chunk = 0u; chunk < CHUNKS; chunk++) {
-            arriving[line * CHUNKS + chunk] = other_quad(operand, ahead + line * THREADS / 8 + thread / 8, 8 * chunk + lane());
+            arriving[line * CHUNKS + chunk] = load_quad(other_slot(operand), rows[line] + 8 * chunk + lane());
         }
     }
 }
@@ -41,24 +48,28 @@ fn stage(operand: u32) {
         let column = line * THREADS / 8 + thread / 8;
         for (var chunk = 0u; chunk < CHUNKS; chunk++) {
             let nth = 8 * chunk + lane();
-            let quad = quad_within_row(arriving[line * CHUNKS + chunk], nth, depth_of(operand), has_other(column));
+            let quad = quad_within_row(arriving[line * CHUNKS + chunk], nth, depth_of(operand), is_arriving[line]);
             put_quad(OTHER_TILE_AT + column * PITCH + 2 * nth, quad);
         }
     }
 }
 
+// Matrices are picked by branches, since their indices must be constant. naga cannot tell that a whole subgroup takes each.
+@diagnostic(off, derivative_uniformity)
 fn load_held(operand: u32) {
-    for (var strip = 0u; strip < STRIPS; strip++) {
-        for (var step = 0u; step < STEPS; step++) {
-            let at = OWN_TILE_AT + strip_row(strip) * PITCH + step * SIDE / 4;
-            held[(operand * STRIPS + strip) * STEPS + step] = coopLoadT<Left>(&halves[SPREAD * at], SPREAD * PITCH);
+    for (var which = 0u; which < HELD; which++) {
+        if which == operand {
+            for (var i = 0u; i < STRIPS * STEPS; i++) {
+                let at = OWN_TILE_AT + strip_row(i / STEPS) * PITCH + i % STEPS * SIDE / 4;
+                held[which * STRIPS * STEPS + i] = coopLoadT<Left>(&halves[SPREAD * at], SPREAD * PITCH);
+            }
         }
     }
 }
 
 fn hold(operand: u32) {
     workgroupBarrier();
-    if thread == 0 { atomicStore(&last_change[0], 0); }
+    if thread == 0 { atomicStore(&last_rise[0], 0); }
     for (var item = thread; item < ROWS * DEPTH / 8; item += THREADS) {
         let octet = own_octet(operand, item / (DEPTH / 8), item % (DEPTH / 8));
         let at = OWN_TILE_AT + item / (DEPTH / 8) * PITCH + item % (DEPTH / 8) * 2;
@@ -69,21 +80,24 @@ fn hold(operand: u32) {
     if has_rows(ROWS) { load_held(operand); }
 }
 
+@diagnostic(off, derivative_uniformity)
 fn store_products(operand: u32) {
-    for (var across = 0u; across < ACROSS; across++) {
-        var products: array<Sum, STRIPS>;
-        for (var strip = 0u; strip < STRIPS; strip++) { products[strip] = Sum(); }
-        for (var step = 0u; step < STEPS; step++) {
-            let at = OTHER_TILE_AT + across * SIDE * PITCH + step * SIDE / 4;
-            let right = coopLoad<Right>(&halves[SPREAD * at], SPREAD * PITCH);
-            for (var strip = 0u; strip < STRIPS; strip++) {
-                products[strip] = coopMultiplyAdd(held[(operand * STRIPS + strip) * STEPS + step], right, products[strip]);
+    var products: array<Sum, STRIPS * ACROSS>;
+    for (var i = 0u; i < STRIPS * ACROSS; i++) { products[i] = Sum(); }
+    for (var which = 0u; which < HELD; which++) {
+        if which == operand {
+            for (var step = 0u; step < STEPS; step++) {
+                for (var across = 0u; across < ACROSS; across++) {
+                    let right = coopLoad<Right>(&halves[SPREAD * (OTHER_TILE_AT + across * SIDE * PITCH + step * SIDE / 4)], SPREAD * PITCH);
+                    for (var strip = 0u; strip < STRIPS; strip++) {
+                        let left = held[(which * STRIPS + strip) * STEPS + step];
+                        products[strip * ACROSS + across] = coopMultiplyAdd(left, right, products[strip * ACROSS + across]);
+                    }
+                }
             }
         }
-        for (var strip = 0u; strip < STRIPS; strip++) {
-            coopStore(products[strip], &arena[score_at(strip, across)], SPREAD * SCORE_PITCH);
-        }
     }
+    for (var i = 0u; i < STRIPS * ACROSS; i++) { coopStore(products[i], &arena[score_at(i / ACROSS, i % ACROSS)], SPREAD * SCORE_PITCH); }
 }
 
 fn own_scores(column: u32) -> u32 { return SCORES_AT + column * SCORE_PITCH + thread / 8; }
@@ -96,25 +110,20 @@ fn fetch_columns(first: u32, step: u32) -> mat4x4f {
 fn multiply(operand: u32, next: u32, rows: u32, columns: u32) -> mat4x4f {
     workgroupBarrier();
     stage(operand);
-    request(next, 0);
     workgroupBarrier();
+    request(next, 0);
     if has_rows(rows) { store_products(operand); }
     workgroupBarrier();
     return fetch_columns(lane(), 8);
 }
 
 // Moves COLUMNS of the sums' columns to where the scores go, or back.
-// naga cannot tell that the branch is the same throughout a subgroup.
 @diagnostic(off, derivative_uniformity)
 fn move_sums(piece: u32, back: bool) {
-    for (var strip = 0u; strip < STRIPS; strip++) {
-        for (var across = 0u; across < ACROSS; across++) {
-            let nth = strip * STEPS + piece * ACROSS + across;
-            if back {
-                sums[nth] = coopLoad<Sum>(&arena[score_at(strip, across)], SPREAD * SCORE_PITCH);
-            } else {
-                coopStore(sums[nth], &arena[score_at(strip, across)], SPREAD * SCORE_PITCH);
-            }
+    for (var i = 0u; i < STRIPS * STEPS; i++) {
+        if i % STEPS / ACROSS == piece {
+            let at = score_at(i / STEPS, i % ACROSS);
+            if back { sums[i] = coopLoad<Sum>(&arena[at], SPREAD * SCORE_PITCH); } else { coopStore(sums[i], &arena[at], SPREAD * SCORE_PITCH); }
         }
     }
 }
@@ -125,11 +134,14 @@ fn spill(piece: u32) {
     workgroupBarrier();
 }
 
-fn rescale(factors: vec4f, changed: bool) {
-    rescales++;
-    if changed { atomicStore(&last_change[0], rescales); }
-    if workgroupUniformLoad(&last_change[0]) != rescales { return; }
-    for (var piece = 0u; piece < DEPTH / COLUMNS; piece++) {
+fn any_rises(rises: bool) -> bool {
+    polls++;
+    if rises { atomicStore(&last_rise[0], polls); }
+    return workgroupUniformLoad(&last_rise[0]) == polls;
+}
+
+fn rescale(factors: vec4f) {
+    for (var piece = 0u; piece != DEPTH / COLUMNS; piece++) {
         spill(piece);
         for (var j = 0u; j < 4; j++) { put(own_scores(lane() + 8 * j), fetch(own_scores(lane() + 8 * j)) * factors); }
         workgroupBarrier();
@@ -158,8 +170,8 @@ fn accumulate(weights: mat4x4f, rows: u32, columns: u32) {
     workgroupBarrier();
     for (var j = 0u; j < 4; j++) { put_halves(WEIGHTS_AT + (lane() + 8 * j) * WEIGHT_PITCH + thread / 8, vec4<f16>(weights[j])); }
     stage(WEIGHED);
-    request(FIRST, COLUMNS);
     workgroupBarrier();
+    request(FIRST, COLUMNS);
     if has_rows(rows) { add_products(); }
 }
 

@@ -3,7 +3,7 @@
 // A tile has ROWS rows of its own and steps through the other side's COLUMNS at a time. A thread holds four
 // neighbouring rows: of scores, the columns `lane + 8 j`; of sums, octet `lane` of each chunk of 64.
 // The kernel supplies `own_octet`, `other_octet` and `depth_of`, for the operands FIRST, SECOND and WEIGHED, and
-// for matrices `other_quad`.
+// for matrices `other_slot` and `other_line`.
 
 // Operands pass through workgroup memory 32 elements at a time, so their length is not compiled in.
 const PITCH: u32 = 9;

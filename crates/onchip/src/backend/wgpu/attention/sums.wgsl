@@ -5,7 +5,10 @@ const SLACK: f32 = 0.0;
 
 var<private> sums: array<Octet, 4 * CHUNKS>;
 
-fn rescale(factors: vec4f, changed: bool) {
+// Whether the peaks need a look. Here that costs less than asking the other threads.
+fn any_rises(rises: bool) -> bool { return true; }
+
+fn rescale(factors: vec4f) {
     for (var i = 0u; i < 4 * CHUNKS; i++) { sums[i] *= factors[i % 4]; }
 }
 

@@ -40,14 +40,17 @@ fn query_index(row: u32) -> vec3u {
 
 fn key_index(key: u32) -> vec3u { return vec3u(tile.sequence.index, tile.sequence.first_key + key, tile.kv_head); }
 
-// From the first to past the last key that the tile's queries see.
-fn keys_seen() -> vec2u {
-    let tokens = vec2i(vec2u(tile.first_row, tile.first_row + tile.rows - 1) / launch.call.group);
+// From the first key that one row of queries sees to past the last that another does.
+fn keys_between(rows: vec2u) -> vec2u {
+    let tokens = vec2i((tile.first_row + rows) / launch.call.group);
     let reach = tokens + diagonal(tile.sequence) + vec2i(-launch.call.left, launch.call.right + 1);
     return vec2u(clamp(reach, vec2i(), vec2i(i32(tile.sequence.keys))));
 }
 
-// Likewise the rows of queries that see the tile's keys.
+fn keys_seen() -> vec2u { return keys_between(vec2u(0, tile.rows - 1)); }
+fn keys_all_see() -> vec2u { return keys_between(vec2u(tile.rows - 1, 0)); }
+
+// The rows of queries that see the tile's keys.
 fn queries_seeing() -> vec2u {
     let keys = vec2i(vec2u(tile.first_row, tile.first_row + tile.rows - 1));
     let reach = keys - diagonal(tile.sequence) + vec2i(-launch.call.right, launch.call.left + 1);

@@ -10,7 +10,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) number: u32,
         @builtin(subgroup_size) size: u32, @builtin(subgroup_invocation_id) lane: u32) {
     lanes = size;
     subgroup = number;
-    // Nothing ties a lane to the local index, so threads are numbered by their lanes.
-    thread = number * size + lane;
+    // Nothing ties a lane to the local index, so threads are numbered by their lanes. The remainder changes
+    // nothing, but lets a driver drop the checks on most indices into workgroup memory.
+    thread = (number * size + lane) % THREADS;
     run(group.x);
 }

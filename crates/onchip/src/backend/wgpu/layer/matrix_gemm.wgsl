@@ -41,15 +41,25 @@ fn request_step(start: u32) {
     for (var i = 0u; i < SECOND_LOADS; i++) { arriving[FIRST_LOADS + i] = request(SECOND_FACTOR, i, place.w, start); }
 }
 
-// `remaining` counts the sum's terms from this step on.
-fn stage(factor: Factor, load: u32, arrived: vec4u, remaining: u32) {
+// Zeroes what lies beyond the `remaining` terms of the sum.
+fn clip(factor: Factor, load: u32, quad: vec4u, remaining: u32) -> vec4u {
+    let item = item_of(factor, load);
+    return quad_prefix(quad, select(remaining - min(8 * item.y, remaining), 8 * u32(item.x < remaining), factor.transposed));
+}
+
+fn stage(factor: Factor, load: u32, quad: vec4u) {
     if (load + 1) * THREADS > factor.side * DEPTH / 8 && load * THREADS + thread >= factor.side * DEPTH / 8 { return; }
     let item = item_of(factor, load);
-    var quad = arrived;
-    if remaining < DEPTH {
-        quad = quad_prefix(quad, select(remaining - min(8 * item.y, remaining), 8 * u32(item.x < remaining), factor.transposed));
-    }
     put_quad(factor.at + item.x * pitch_of(factor) + 2 * item.y, quad);
+}
+
+fn stage_step(remaining: u32) {
+    if remaining < DEPTH {
+        for (var i = 0u; i < FIRST_LOADS; i++) { arriving[i] = clip(FIRST_FACTOR, i, arriving[i], remaining); }
+        for (var i = 0u; i < SECOND_LOADS; i++) { arriving[FIRST_LOADS + i] = clip(SECOND_FACTOR, i, arriving[FIRST_LOADS + i], remaining); }
+    }
+    for (var i = 0u; i < FIRST_LOADS; i++) { stage(FIRST_FACTOR, i, arriving[i]); }
+    for (var i = 0u; i < SECOND_LOADS; i++) { stage(SECOND_FACTOR, i, arriving[FIRST_LOADS + i]); }
 }
 
 fn matrix_at(factor: Factor, nth: u32, k: u32) -> u32 {
@@ -66,7 +76,7 @@ fn multiply() {
         let k = step * SIDE;
         var left: array<Left, TALL>;
         for (var i = 0u; i < TALL; i++) {
-            let at = matrix_at(FIRST_FACTOR, subgroup / WARPS_ACROSS * TALL + i, k);
+            let at = matrix_at(FIRST_FACTOR, subgroup % WARPS / WARPS_ACROSS * TALL + i, k);
             if FIRST_TRANSPOSED { left[i] = coopLoad<Left>(&halves[at], first_pitch); } else { left[i] = coopLoadT<Left>(&halves[at], first_pitch); }
         }
         for (var j = 0u; j < WIDE; j++) {
@@ -79,7 +89,13 @@ fn multiply() {
 }
 
 // Each subgroup has room for one matrix.
-fn spill(nth: u32) { coopStoreT(sums[nth], &arena[SPREAD * (RESULTS_AT + subgroup * SIDE * SIDE / 4)], SPREAD * SIDE / 4); }
+@diagnostic(off, derivative_uniformity)
+fn spill(nth: u32) {
+    let at = SPREAD * (RESULTS_AT + subgroup * SIDE * SIDE / 4);
+    for (var i = 0u; i < TALL * WIDE; i++) {
+        if i == nth { coopStoreT(sums[i], &arena[at], SPREAD * SIDE / 4); }
+    }
+}
 
 fn run(workgroup: u32) {
     place = cell(workgroup);
@@ -87,18 +103,15 @@ fn run(workgroup: u32) {
     for (var start = 0u; start < launch.call.depth; start += DEPTH) {
         workgroupBarrier();
         let remaining = launch.call.depth - start;
-        for (var i = 0u; i < FIRST_LOADS; i++) { stage(FIRST_FACTOR, i, arriving[i], remaining); }
-        for (var i = 0u; i < SECOND_LOADS; i++) { stage(SECOND_FACTOR, i, arriving[FIRST_LOADS + i], remaining); }
+        stage_step(remaining);
         workgroupBarrier();
-        if remaining > DEPTH { request_step(start + DEPTH); }
+        // The last request is never used, and costs less than a branch.
+        request_step(start + DEPTH);
         if subgroup < WARPS { multiply(); }
     }
     for (var nth = 0u; nth != TALL * WIDE; nth++) {
         workgroupBarrier();
-        // Constant indices keep the sums in registers.
-        for (var i = 0u; i < TALL * WIDE; i++) {
-            if i == nth && subgroup < WARPS { spill(i); }
-        }
+        if subgroup < WARPS { spill(nth); }
         workgroupBarrier();
         for (var item = thread; item < WARPS * SIDE * SIDE / 8; item += THREADS) {
             let line = item / (SIDE / 8);

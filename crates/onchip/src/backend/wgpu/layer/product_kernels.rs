@@ -186,8 +186,8 @@ impl Gemm {
                 && depth.is_multiple_of(size)
                 && rows * columns <= MAX_SUMS * warps * widest_subgroup
         };
-        let open = if rows * columns > 64 * 64 { [8, 4, 2, 1] } else { [4, 8, 2, 1] };
-        let warps = open.into_iter().map(|open| self.tiles.warps.unwrap_or(open)).find(serves).ok_or_else(|| {
+        // Few warps, with large shares, load the fewest matrices.
+        let warps = [4, 8, 2, 1].into_iter().map(|open| self.tiles.warps.unwrap_or(open)).find(serves).ok_or_else(|| {
             error!(
                 Unsupported,
                 "a tile of {rows} x {columns} x {depth} cannot be shared among these warps in {size}x{size} matrices; give multiples of {}, smaller tiles, or up to {most} warps",

@@ -12,7 +12,7 @@ use crate::spec::call::Operand;
 use crate::spec::layer::{Norm, NormKind, Softmax};
 use crate::tensor::DType;
 
-const THREADS: usize = 256;
+const THREADS: usize = 128;
 /// The octets that a thread loads at once.
 const HELD: usize = 4;
 
