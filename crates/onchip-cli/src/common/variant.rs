@@ -1,6 +1,8 @@
 //! The flags that name a variant of attention with no tensors in hand.
 
-use onchip::{AttentionSpec, DType, DeviceOptions};
+use std::num::NonZeroUsize;
+
+use onchip::{AttentionSpec, DType, DeviceOptions, KvFormat};
 
 use super::size;
 
@@ -40,6 +42,21 @@ pub struct VariantArgs {
     /// With sequences packed end to end
     #[arg(long)]
     packed: bool,
+    /// Over a cache of this format
+    #[arg(long, value_name = "FORMAT")]
+    kv_format: Option<KvFormat>,
+    /// With RoPE on the queries
+    #[arg(long, requires = "kv_format")]
+    rope: bool,
+    /// With the same bits in any batch
+    #[arg(long)]
+    batch_invariant: bool,
+    /// For decoding, with this many queries a sequence
+    #[arg(long, value_name = "N")]
+    queries: Option<usize>,
+    /// For decoding, the query heads that share a KV head
+    #[arg(long, value_name = "N", requires = "queries")]
+    group: Option<NonZeroUsize>,
     /// Use only this kernel family: hopper or mma
     #[arg(long, value_name = "NAME")]
     family: Option<String>,
@@ -50,7 +67,7 @@ pub struct VariantArgs {
 
 impl VariantArgs {
     pub fn spec(&self, dtype: DType, head_dim: usize) -> AttentionSpec {
-        AttentionSpec::new(dtype, head_dim)
+        let spec = AttentionSpec::new(dtype, head_dim)
             .value_dim(self.value_dim.unwrap_or(head_dim))
             .backward(self.backward)
             .deterministic(self.deterministic)
@@ -62,6 +79,11 @@ impl VariantArgs {
             .alibi(self.alibi)
             .dropout(self.dropout)
             .packed(self.packed)
+            .rope(self.rope)
+            .batch_invariant(self.batch_invariant);
+        let spec = self.kv_format.map_or(spec, |format| spec.cache(format));
+        let group = self.group.map_or(1, NonZeroUsize::get);
+        self.queries.map_or(spec, |queries| spec.decode(queries, group))
     }
 
     pub fn options(&self) -> DeviceOptions {

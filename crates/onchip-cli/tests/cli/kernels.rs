@@ -42,6 +42,19 @@ fn explain_says_why_others_lost() {
 }
 
 #[test]
+fn decoding_from_a_cache_is_a_variant_of_its_own() {
+    let explain = |flags: &str| {
+        Folder::empty().run(&format!("explain attention --target sm_90 --head-dim 64 {flags}"))
+    };
+    let kernel =
+        |flags: &str| explain(&format!("--json {flags}")).ok().json()["kernel"].to_string();
+    let decoding = kernel("--kv-format int8 --rope --queries 1 --group 4");
+    assert!(decoding.contains("int8"), "{decoding}");
+    assert_ne!(decoding, kernel("--kv-format int8 --rope"));
+    explain("--group 4").refused(&["--queries"]);
+}
+
+#[test]
 fn explain_refuses_what_has_no_kernel() {
     let explain = |words: &str| Folder::empty().run(&format!("explain attention {words}"));
     explain("--target sm_75 --head-dim 64").refused(&["sm_75", "sm_80 or later"]);
