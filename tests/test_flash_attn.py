@@ -48,11 +48,11 @@ def test_the_names_orders_and_defaults():
 
 
 def test_a_padded_batch_is_packed_and_padded_again(device):
-    keep = (torch.arange(40) >= torch.tensor([[0], [40], [31]])).to(device)
+    keep = torch.arange(40) >= torch.tensor([[0], [40], [31]])
     tensors = qkv(BF16, device, 3, queries=40, keys=40)
 
     def unpadded(q, k, v):
-        q, indices, offsets, longest, lengths = unpad_input(q, keep.long())
+        q, indices, offsets, longest, lengths = unpad_input(q, keep.long().to(device))
         assert (offsets.tolist(), longest, lengths.tolist()) == ([0, 40, 40, 49], 40, [40, 0, 9])
         assert offsets.dtype == lengths.dtype == torch.int32
         k, v = (index_first_axis(x.flatten(0, 1), indices) for x in (k, v))
@@ -63,10 +63,10 @@ def test_a_padded_batch_is_packed_and_padded_again(device):
         return plain(q, k, v, causal=True, mask=keep[:, None, None])[0]
 
     results = []
-    for function, dtype in ((unpadded, BF16), (masked, torch.float64)):
-        inputs = [x.detach().to(dtype).requires_grad_() for x in tensors.values()]
+    for function, where, dtype in ((unpadded, device, BF16), (masked, "cpu", torch.float64)):
+        inputs = [x.detach().to(where, dtype).requires_grad_() for x in tensors.values()]
         out = function(*inputs)
-        results.append([x.double() for x in (out, *torch.autograd.grad(out.sum(), inputs))])
+        results.append([x.double().cpu() for x in (out, *torch.autograd.grad(out.sum(), inputs))])
     torch.testing.assert_close(*results, atol=0.05, rtol=0.02)
 
 
