@@ -1,7 +1,8 @@
 //! The two products of decoding, over several heads of a cache of floats in the order in which it lies.
 //!
 //! A [`Stream`](crate::stream::Stream) takes one head of many keys, so its lines are first gathered in L2.
-//! A sweep takes every head of a few keys before it moves on, so each line comes straight to L1.
+//! A sweep takes every head of a few keys before it moves on, so each line comes straight to L1. Those keys
+//! are one from each quarter of the tile, so that the hardware sees four long runs and fetches ahead too.
 #![allow(unsafe_code)]
 #![allow(clippy::needless_range_loop)] // The indices of register tiles are also offsets.
 
@@ -9,16 +10,19 @@ use core::marker::PhantomData;
 
 use crate::Format;
 use crate::cache::codec::{Codec, with_codec};
-use crate::lookahead::CACHE_LINE;
+use crate::lookahead::{CACHE_LINE, STREAMS};
 use crate::simd::{QUAD, Simd};
 use crate::stream::{STREAMED_KEYS, is_streamed, panel, quads_of};
 
-/// The keys that are read side by side. They are evenly spaced, so no page ends among them.
-pub(crate) const GROUP: usize = 8;
+/// The keys that are read side by side. Scores and weights are kept group after group, not in the keys' order.
+pub(crate) const GROUP: usize = STREAMS;
 /// The most groups in a sweep. It looks ahead by fewer.
 const GROUPS: usize = STREAMED_KEYS / GROUP;
 /// How many bytes ahead each key of a group is asked for. More would push lines out of L1 unread.
-const LEAD: usize = 512;
+const LEAD: usize = 1024;
+
+/// Where one head of each key of a group lies.
+pub(crate) type GroupRows = [*const u8; GROUP];
 
 /// Floats for each head of a sweep: the first head's come first, and the others' follow at a distance.
 pub(crate) struct EachHead<'a> {
@@ -45,10 +49,10 @@ impl EachHead<'_> {
 /// Some heads of up to [`STREAMED_KEYS`] keys or values, in whole groups.
 pub(crate) struct Sweep<'a> {
     format: Format,
-    /// The first row of each group, and of the groups that come next.
-    groups: [*const u8; 2 * GROUPS],
-    /// The bytes from one key to the next, and from one head to the next.
-    steps: [isize; 2],
+    /// The first head of each group, and of the groups that come next.
+    groups: [GroupRows; 2 * GROUPS],
+    /// The bytes from one head to the next.
+    head_step: isize,
     keys: usize,
     heads: usize,
     width: usize,
@@ -74,25 +78,25 @@ macro_rules! specialised {
 }
 
 impl Sweep<'_> {
-    /// `find` writes the first row of each of the sweep's groups to one slice, and those of the groups that
+    /// `find` writes the first head of each of the sweep's groups to one slice, and those of the groups that
     /// will be read after them to the other, as far as there are any.
     ///
     /// # Safety
-    /// From each group's first row on, `steps` must lead to `width` readable floats for each key and head.
+    /// From each row of the sweep's own groups, `head_step` must lead to `width` readable floats for each head.
     #[inline(always)]
     pub unsafe fn new(
         format: Format,
         [keys, heads, width]: [usize; 3],
-        steps: [isize; 2],
-        find: impl FnOnce(&mut [*const u8], &mut [*const u8]),
+        head_step: isize,
+        find: impl FnOnce(&mut [GroupRows], &mut [GroupRows]),
     ) -> Self {
         assert!(keys <= STREAMED_KEYS && keys.is_multiple_of(GROUP) && heads > 0);
         let rows = LEAD >> (width * format.size()).clamp(2 * CACHE_LINE, LEAD).ilog2();
         let lead = (rows / heads, rows % heads);
-        let mut groups = [core::ptr::null(); 2 * GROUPS];
+        let mut groups = [[core::ptr::null(); GROUP]; 2 * GROUPS];
         let (own, next) = groups.split_at_mut(keys / GROUP);
         find(own, &mut next[..=lead.0]);
-        Self { format, groups, steps, keys, heads, width, lead, cache: PhantomData }
+        Self { format, groups, head_step, keys, heads, width, lead, cache: PhantomData }
     }
 
     /// Writes a quad of each head's `scores` for each key: `scale` times its dot products with up to four
@@ -130,20 +134,21 @@ impl Sweep<'_> {
 
     /// Gives `take` each head of each group.
     #[inline(always)]
-    fn for_each(&self, mut take: impl FnMut(Group)) {
-        let Self { keys, heads, steps: [step, head_step], lead, .. } = *self;
-        let row = |group: usize, head: usize| {
-            self.groups[group % (2 * GROUPS)].wrapping_offset(head as isize * head_step)
+    fn for_each(&self, mut take: impl FnMut(Group<'_>)) {
+        let Self { keys, heads, head_step, lead, .. } = *self;
+        let rows = |group: usize, head: usize| HeadRows {
+            firsts: &self.groups[group % (2 * GROUPS)],
+            offset: head as isize * head_step,
         };
         let (mut index, mut head) = (0, 0);
         // In one flat loop, the compiler does not keep more running addresses than it has registers for.
         while index < keys / GROUP {
             let wraps = head + lead.1 >= heads;
-            let ahead = row(
+            let ahead = rows(
                 index + lead.0 + usize::from(wraps),
                 head + lead.1 - if wraps { heads } else { 0 },
             );
-            take(Group { first_key: index * GROUP, head, row: row(index, head), ahead, step });
+            take(Group { first_key: index * GROUP, head, rows: rows(index, head), ahead });
             (index, head) = if head + 1 == heads { (index + 1, 0) } else { (index, head + 1) };
         }
     }
@@ -216,19 +221,32 @@ impl Sweep<'_> {
     }
 }
 
+/// The rows of a group, so many bytes after those of its first head.
+#[derive(Clone, Copy)]
+struct HeadRows<'a> {
+    firsts: &'a GroupRows,
+    offset: isize,
+}
+
+impl HeadRows<'_> {
+    #[inline(always)]
+    fn at(self, key: usize, byte: usize) -> *const u8 {
+        self.firsts[key].wrapping_offset(self.offset).wrapping_add(byte)
+    }
+}
+
 /// One head of a group of keys or values.
 #[derive(Clone, Copy)]
-struct Group {
+struct Group<'a> {
     /// Counted in the sweep, as is `head`.
     first_key: usize,
     head: usize,
-    /// The first row to read, the first to ask for, and the bytes from each to the next.
-    row: *const u8,
-    ahead: *const u8,
-    step: isize,
+    /// The rows to read, and those to ask for.
+    rows: HeadRows<'a>,
+    ahead: HeadRows<'a>,
 }
 
-impl Group {
+impl Group<'_> {
     /// `R` queries by a few keys at a time.
     ///
     /// # Safety
@@ -243,14 +261,12 @@ impl Group {
     ) {
         let (together, line) = (const { panel::<S>(R) }, CACHE_LINE / C::FORMAT.size());
         for first in (0..GROUP / together).map(|index| index * together) {
-            let key = |row: *const u8, k: usize| row.wrapping_offset(k as isize * self.step);
-            let (mut row, mut ahead) = (key(self.row, first), key(self.ahead, first));
-            let (mut query, mut sums) = (queries, [[s.zero(); 4]; R]);
+            let (mut query, mut byte, mut sums) = (queries, 0, [[s.zero(); 4]; R]);
             macro_rules! multiply {
                 () => {
                     let mut keys = [s.zero(); 4];
                     for k in 0..together {
-                        keys[k] = C::read(s, key(row, k), 0, [s.zero(); 2]);
+                        keys[k] = C::read(s, self.rows.at(first + k, byte), 0, [s.zero(); 2]);
                     }
                     for r in 0..R {
                         let query = s.read_f32(query.wrapping_add(r * pitch));
@@ -258,15 +274,14 @@ impl Group {
                             sums[r][k] = s.mul_add(keys[k], query, sums[r][k]);
                         }
                     }
-                    row = row.wrapping_add(S::LANES * C::FORMAT.size());
+                    byte += S::LANES * C::FORMAT.size();
                     query = query.wrapping_add(S::LANES);
                 };
             }
             // SAFETY: every vector lies within the width, or within the scores.
             unsafe {
                 for _ in 0..width / line {
-                    (0..together).for_each(|k| s.prefetch_near(key(ahead, k)));
-                    ahead = ahead.wrapping_add(CACHE_LINE);
+                    (0..together).for_each(|k| s.prefetch_near(self.ahead.at(first + k, byte)));
                     for _ in 0..line / S::LANES {
                         multiply!();
                     }
@@ -295,9 +310,7 @@ impl Group {
         (to, pitch): (*mut f32, usize),
     ) {
         let sum = |r: usize, n: usize| to.wrapping_add(r * pitch + column + n * S::LANES);
-        let [mut row, mut ahead] =
-            [self.row, self.ahead].map(|x| x.wrapping_add(column * C::FORMAT.size()));
-        let mut sums = [[s.zero(); 4]; R];
+        let (byte, mut sums) = (column * C::FORMAT.size(), [[s.zero(); 4]; R]);
         // SAFETY: the caller vouches for all of this memory.
         unsafe {
             if self.first_key > 0 {
@@ -309,16 +322,15 @@ impl Group {
             }
             for key in 0..GROUP {
                 for line in 0..(vectors * S::LANES * C::FORMAT.size()).div_ceil(CACHE_LINE) {
-                    s.prefetch_near(ahead.wrapping_add(line * CACHE_LINE));
+                    s.prefetch_near(self.ahead.at(key, byte + line * CACHE_LINE));
                 }
                 for n in 0..vectors {
-                    let value = C::read(s, row, n * S::LANES, [s.zero(); 2]);
+                    let value = C::read(s, self.rows.at(key, byte), n * S::LANES, [s.zero(); 2]);
                     for r in 0..R {
                         let weight = s.splat(weights.wrapping_add(key * QUAD + r).read());
                         sums[r][n] = s.mul_add(weight, value, sums[r][n]);
                     }
                 }
-                (row, ahead) = (row.wrapping_offset(self.step), ahead.wrapping_offset(self.step));
             }
             for r in 0..R {
                 for n in 0..vectors {

@@ -107,7 +107,7 @@ impl<'a> Workspace<'a> {
         }
         for tile in pieces(seen.clone(), tile_keys) {
             let is_plain = plain.start <= tile.start && tile.end <= plain.end;
-            if can_sweep && is_plain && (tile.start | tile.end).is_multiple_of(GROUP) {
+            if can_sweep && is_plain && tile.len().is_multiple_of(GROUP) {
                 for (kv_head, strip) in heads.clone().step_by(fetched) {
                     self.sweep(
                         s,

@@ -7,7 +7,7 @@ use super::codec::{self, BLOCK, Codec, MOST_BYTES, with_codec};
 use crate::lookahead::{Run, STREAMS};
 use crate::simd::Simd;
 use crate::stream::{self, Place, STREAMED_KEYS, Stream, is_streamed};
-use crate::sweep::{GROUP, Sweep, is_swept};
+use crate::sweep::{GROUP, GroupRows, Sweep, is_swept};
 use crate::tile::Tile;
 use crate::{Format, Tensor, TensorMut};
 
@@ -155,43 +155,44 @@ impl<'a> Kv<'a> {
     /// Whether its format and layout allow a [`sweep`](Self::sweep).
     #[inline(always)]
     pub(crate) fn can_sweep<S: Simd>(&self) -> bool {
-        is_swept::<S>(self.format())
-            && self.has_whole_rows(S::LANES)
-            && (self.pages.is_none() || self.codes.shape()[0] >= GROUP)
+        is_swept::<S>(self.format()) && self.has_whole_rows(S::LANES)
     }
 
-    /// Some heads of `tokens`, which start and end at multiples of a [`GROUP`], where they lie. `next` is
-    /// the tensor, the token and the head at which the sweep after this one starts.
+    /// Some heads of `tokens`, which make whole [`GROUP`]s, where they lie. `next` is the tensor, the token
+    /// and the head at which the sweep after this one starts.
     #[inline(never)]
     pub(crate) fn sweep<S: Simd>(
         &self,
         (tokens, heads): (&Range<usize>, &Range<usize>),
         next: (&Self, usize, usize),
     ) -> Sweep<'a> {
-        assert!(self.can_sweep::<S>() && tokens.start.is_multiple_of(GROUP));
+        assert!(self.can_sweep::<S>());
         assert!(tokens.end <= self.tokens && heads.end <= self.codes.shape()[1]);
+        let apart = tokens.len() / GROUP;
         let find = |own: &mut [_], later: &mut [_]| {
-            self.find_groups((tokens.start, heads.start), own);
-            next.0.find_groups((next.1, next.2), later);
+            self.find_groups((tokens.start, heads.start), apart, own);
+            next.0.find_groups((next.1, next.2), apart, later);
         };
-        let steps = [self.codes.token_step(), self.codes.head_step()];
-        // SAFETY: these tokens and heads exist, their rows are whole, and each group lies within a page.
-        unsafe { Sweep::new(self.format(), [tokens.len(), heads.len(), self.size], steps, find) }
+        let shape = [tokens.len(), heads.len(), self.size];
+        // SAFETY: these tokens and heads exist, and their rows are whole.
+        unsafe { Sweep::new(self.format(), shape, self.codes.head_step(), find) }
     }
 
-    /// Where one head of every [`GROUP`]th token lies. Rows beyond the last page are guesses.
+    /// Where one head lies in groups whose tokens are so far `apart`. Rows beyond the last token are guesses.
     #[inline(always)]
-    fn find_groups(&self, (first, head): (usize, usize), rows: &mut [*const u8]) {
+    fn find_groups(&self, (first, head): (usize, usize), apart: usize, groups: &mut [GroupRows]) {
         let origin = self.codes.address((0, head), 0..0).cast_const();
         let slot_mask = self.pages.map_or(usize::MAX, |_| self.codes.shape()[0] - 1);
-        let mut row = origin;
-        for (index, to) in rows.iter_mut().enumerate() {
-            let token = first + index * GROUP;
-            if (index == 0 || token & slot_mask == 0) && token < self.tokens {
-                row = origin.wrapping_offset(self.place(token)[0]);
+        for key in 0..GROUP {
+            let mut row = origin;
+            for (index, group) in groups.iter_mut().enumerate() {
+                let token = first + key * apart + index;
+                if (index == 0 || token & slot_mask == 0) && token < self.tokens {
+                    row = origin.wrapping_offset(self.place(token)[0]);
+                }
+                group[key] = row;
+                row = row.wrapping_offset(self.codes.token_step());
             }
-            *to = row;
-            row = row.wrapping_offset(self.codes.token_step().wrapping_mul(GROUP as isize));
         }
     }
 
