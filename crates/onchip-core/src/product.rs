@@ -4,7 +4,7 @@
 //! own before it meets the output, so long sums grow in two levels.
 #![allow(unsafe_code)]
 
-use crate::lookahead::Lookahead;
+use crate::lookahead::{CACHE_LINE, Lookahead};
 use crate::simd::Simd;
 use crate::tensor::Rows;
 use crate::tile::Tile;
@@ -123,9 +123,11 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
                     let (left, corner) = (this.extent.rows - row, (row, column));
                     // SAFETY: each block is no taller than what is left of the rows.
                     row += unsafe {
-                        // Two blocks of 4 keep the multipliers busy, where one of 2 would not.
-                        if left >= 6 && left != 8 {
+                        // Low blocks leave the multipliers idle, so 16 rows are 6, 5 and 5, and 8 are 4 and 4.
+                        if left > 5 * (left.next_multiple_of(6) - left) {
                             this.block::<S, 6, N>(s, corner)
+                        } else if left >= 5 && left != 8 {
+                            this.block::<S, 5, N>(s, corner)
                         } else if left >= 4 {
                             this.block::<S, 4, N>(s, corner)
                         } else if left >= 2 {
@@ -155,6 +157,15 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
         let mut a = self.a.0.wrapping_offset(row as isize * row_step);
         let mut b = self.b.0.wrapping_add(column);
         let (mut sums, mut depth) = ([[s.zero(); N]; M], self.extent.depth);
+        if let Then::Add = self.then {
+            // The output has left L1 since it was last added to.
+            for m in 0..M {
+                let out = self.out.0.wrapping_add((row + m) * self.out.1 + column).cast::<u8>();
+                for line in 0..(N * size_of::<S::Vector>()).div_ceil(CACHE_LINE) {
+                    s.prefetch_near(out.wrapping_add(line * CACHE_LINE));
+                }
+            }
+        }
         // SAFETY: the block's rows of `a`, columns of `b` and part of `out` were checked by `run`.
         unsafe {
             macro_rules! step {
@@ -172,8 +183,8 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
                     (a, b) = (a.wrapping_offset(depth_step), b.wrapping_offset(self.b.1));
                 };
             }
-            // Unrolling spreads the cost of keeping a pointer to each row, in the block that runs most.
-            if const { !TRANSPOSED && M == 6 && N == S::PANEL } {
+            // Unrolling spreads the cost of keeping a pointer to each row, in the blocks that run most.
+            if const { M >= 5 && N == S::PANEL } {
                 for _ in 0..depth / 4 {
                     step!();
                     step!();

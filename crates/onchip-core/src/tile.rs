@@ -6,6 +6,9 @@ use core::ops::Range;
 use crate::simd::{MAX_LANES, Simd};
 use crate::tensor::{Rows, Tensor, TensorMut};
 
+/// Rows are usually too short, and too far apart, for the hardware to see the next ones coming.
+pub(crate) const TOKENS_AHEAD: usize = 8;
+
 /// The floats from one row to the next: an odd number of cache lines, so that walking down a column
 /// uses every cache set. It always covers whole vectors.
 pub(crate) const fn pitch(columns: usize) -> usize {
@@ -105,8 +108,6 @@ impl Tile<'_> {
         tensor: &Tensor<'_>,
         rows: impl Iterator<Item = (usize, usize)>,
     ) {
-        /// Rows are usually too short, and too far apart, for the hardware to see the next ones coming.
-        const TOKENS_AHEAD: usize = 4;
         let (tensor, columns) = (*tensor, tensor.shape()[2]);
         s.enter(
             #[inline(always)]

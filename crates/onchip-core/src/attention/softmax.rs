@@ -10,7 +10,7 @@ use crate::cache::codec;
 use crate::math::{exp, exp_each};
 use crate::simd::{MAX_LANES, QUAD, Simd};
 use crate::sweep::EachHead;
-use crate::tile::{Arena, Column, Tile};
+use crate::tile::{Arena, Column, TOKENS_AHEAD, Tile};
 
 /// The softmax so far, for each row of a block.
 pub(super) struct State<'a> {
@@ -187,13 +187,14 @@ impl<'a> State<'a> {
         rows: Span,
         outputs: &Outputs<'_>,
     ) {
-        let columns = sequence.value_dim();
+        let (columns, size) = (sequence.value_dim(), sequence.v.shape()[2]);
         let factor =
             rows.rows().next().map_or(1.0, |(_, head)| sequence.factor(2, head / sequence.group()));
         s.enter(
             #[inline(always)]
             || {
                 for (index, row) in rows.indices().zip(rows.rows()) {
+                    outputs.out.written().prefetch(s, (row.0 + TOKENS_AHEAD, row.1), 0..size);
                     let saw_nothing = self.totals[index] == 0.0;
                     let decay = match &sequence.sinks {
                         Some(sinks) => self.raise(index, sinks.get((0, row.1), 0), 1.0).0,
@@ -208,7 +209,7 @@ impl<'a> State<'a> {
                     if sequence.v.is_rotated() {
                         codec::rotate(&mut values[..columns]);
                     }
-                    outputs.out.write(s, row, 0, &values[..sequence.v.shape()[2]]);
+                    outputs.out.write(s, row, 0, &values[..size]);
                     if let Some(lse) = &outputs.lse {
                         lse.set(row, 0, self.maxima[index] + libm::logf(total));
                     }

@@ -44,7 +44,7 @@ pub(crate) trait Simd: Copy {
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, fused where the instruction set can.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// Either operand if one is NaN.
+    /// NaN where `b` is, and either operand where only `a` is.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `then` where `a < b`; `otherwise` elsewhere, and so where either is NaN.
     fn if_less(
