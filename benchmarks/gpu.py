@@ -81,7 +81,8 @@ class Grid:
     backward: bool = False
     deterministic: bool = False
     limits: dict[str, Any] = dataclasses.field(default_factory=dict)
-    shapes: tuple[Shape, ...] = PREFILL_GRID
+    shapes: tuple[Shape, ...] = ()
+    """In place of the prefill grid."""
     dtype: torch.dtype = torch.bfloat16
 
 
@@ -198,8 +199,10 @@ class Benchmark:
             call = bind(sdpa(shape, grid.peer), self.inputs(shape, grid.dtype), grid.backward)
             return self.timer.medians([call, call])
 
-        shapes = self.select(grid.shapes)
-        compile_ahead(shapes, grid.backward, grid.deterministic, self.device, grid.dtype, **grid.limits)
+        shapes = self.select(grid.shapes or PREFILL_GRID)
+        compile_ahead(
+            shapes, grid.backward, grid.deterministic, self.device, grid.dtype, **grid.limits
+        )
         self.results.table(name, grid.title, shapes, measure, control)
 
     def packed(self, name: str, backward: bool) -> None:
@@ -311,7 +314,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     flags = parser.parse_args(arguments)
     named = layers.expand(flags.sections)
-    flags.sections = [part for name in named for part in (OFF_GRID if name == "off-grid" else [name])]
+    flags.sections = [
+        part for name in named for part in (OFF_GRID if name == "off-grid" else [name])
+    ]
     if unknown := [name for name in flags.sections if name not in SECTIONS]:
         parser.error(f"no section is called {unknown[0]}; choose from {', '.join(SECTIONS)}")
     if not torch.cuda.is_available():

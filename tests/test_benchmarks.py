@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from torch.nn.attention import SDPBackend
 
 import accuracy
+import chart
 import cpu
 import cpu_decode
 import gpu
@@ -57,6 +58,20 @@ def test_a_wrong_result_is_caught_and_located(backward, where, value, message):
     wrong[-1][where] += value
     with pytest.raises(accuracy.WrongResult, match=message):
         accuracy.check(SHAPE, inputs, lambda: wrong, right if len(where) == 3 else None)
+
+
+def test_grouped_heads_of_any_length_are_checked_with_all_their_queries():
+    shape = Shape(2, 37, 6, 32, causal=True, group=3)
+    inputs = make_inputs(shape, torch.bfloat16, "cpu")
+    d_q, d_k, d_v = right = bind(sdpa(shape, SDPBackend.MATH), inputs, True)()
+    assert 0 < accuracy.check(shape, inputs, lambda: right, right) < 1
+    with pytest.raises(accuracy.WrongResult, match="d_k"):
+        accuracy.check(shape, inputs, lambda: (d_q, d_k / 3, d_v))
+
+
+def test_the_chart_shows_the_documented_figures():
+    assert (chart.DOCS / "speed.svg").read_text() == chart.chart(), "run benchmarks/chart.py"
+    assert len(chart.read_shapes((chart.DOCS / "performance.md").read_text("utf-8"))) == 18
 
 
 class SimulatedGpu:
