@@ -190,3 +190,43 @@ fn serving_kernels_do_not_spill() {
     }
     assert_clean(variants);
 }
+
+fn labels(spec: &AttentionSpec, options: &DeviceOptions) -> onchip::Result<Vec<String>> {
+    let explanation = cuda::explain(spec, &"sm_90".parse().unwrap(), options)?;
+    Ok(explanation.kernels().iter().map(|kernel| kernel.label().into()).collect())
+}
+
+#[test]
+fn every_choice_can_be_picked_and_nothing_else() {
+    let plain = AttentionSpec::new(DType::BF16, 128);
+    for spec in [plain, plain.backward(true), plain.cache(KvFormat::Int8).decode(1, 4)] {
+        for (index, kernel) in explain(spec, "sm_90").kernels().iter().enumerate() {
+            let picked =
+                |label| labels(&spec, &DeviceOptions::new().pick(kernel.computes(), label));
+            assert!(kernel.choices().len() > 5, "{:?}", kernel.choices());
+            for label in kernel.choices() {
+                assert_eq!(picked(label).unwrap()[index], *label);
+            }
+            let refusal = picked("256x256 9+9 stages").unwrap_err().to_string();
+            assert!(refusal.contains("256x256") && refusal.contains("choices"), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn a_remembered_pick_serves_its_variant_until_it_is_forgotten() {
+    // No other test has this variant.
+    let spec = AttentionSpec::new(DType::F16, 88).value_dim(56).alibi(true);
+    let (target, none) = ("sm_90".parse().unwrap(), DeviceOptions::new());
+    let choices = explain(spec, "sm_90").kernels()[0].choices().to_vec();
+    let (default, other) = (&choices[0], &choices[choices.len() - 1]);
+    let pick = |label| DeviceOptions::new().pick("out", label);
+
+    cuda::remember(&spec, &target, &pick(other)).unwrap();
+    let found = [(spec, &none), (spec.causal(true), &none), (spec, &pick(default))]
+        .map(|(spec, options)| labels(&spec, options).unwrap().remove(0));
+    cuda::remember(&spec, &target, &none).unwrap();
+    assert_eq!(found.each_ref(), [other, default, default]);
+    assert_eq!(labels(&spec, &none).unwrap()[0], *default);
+    assert!(cuda::remember(&spec.batch_invariant(true), &target, &pick(other)).is_err());
+}

@@ -122,3 +122,25 @@ fn processes_that_share_a_cache_get_their_own_kernels() {
     // A cache below a file can never be written, so it is always cold.
     assert_eq!(shared, [output("shared", ""), output("in.safetensors/cache", "--causal")]);
 }
+
+#[test]
+fn tune_refuses_what_has_no_choices() {
+    Folder::empty().run("tune attention --device cpu").refused(&["NVIDIA", "--device cuda"]);
+    Folder::empty().run("tune decode --batch-invariant").refused(&["--batch-invariant"]);
+}
+
+#[test]
+fn later_calls_use_what_tune_picked() {
+    if !has_cuda("onchip tune") {
+        return;
+    }
+    let folder = Folder::empty();
+    let run = |verb: &str| {
+        let words = format!("{verb} attention --queries 200 --head-dim 256 --json");
+        Run::of(&mut cached(&folder, "cache", &words)).ok().json()
+    };
+    let tuned = &run("tune")["variants"][0]["kernels"][0];
+    assert!(tuned["finalists"].as_array().unwrap().len() > 1, "{tuned}");
+    let used = &run("bench")["shapes"][0]["kernel"];
+    assert!(used.as_str().unwrap().contains(tuned["picked"].as_str().unwrap()), "{used}: {tuned}");
+}
