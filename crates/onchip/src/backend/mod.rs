@@ -8,6 +8,8 @@ pub(crate) mod disk;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod lazy;
 mod measured;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod type_codes;
 #[cfg_attr(not(feature = "wgpu"), path = "no_wgpu.rs")]
 pub(crate) mod wgpu;
 

@@ -86,6 +86,20 @@ pub(crate) struct Scratch {
     pub bytes: usize,
 }
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl Scratch {
+    /// Its address, if it has room for so many bytes.
+    pub fn holding(self, needed: usize) -> crate::Result<usize> {
+        let bytes = self.bytes;
+        crate::error::ensure!(
+            bytes >= needed,
+            InvalidInput,
+            "scratch has {bytes} bytes, but this call needs {needed}; ask prepare for the size"
+        );
+        Ok(self.first.addr())
+    }
+}
+
 /// Any of these but `kv_heads` may be 0. None is above 2^29.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {

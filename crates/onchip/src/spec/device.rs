@@ -37,7 +37,8 @@ impl DeviceOptions {
         Self::default()
     }
 
-    /// Caps the CPU threads that a call uses. A GPU uses only the calling thread.
+    /// Caps the CPU threads that a call uses. A GPU uses only the calling thread, except to compile and to
+    /// pack quantised weights.
     #[must_use]
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }

@@ -16,7 +16,7 @@ use crate::spec::{AttentionSpec, DeviceOptions, KernelInfo};
 
 pub(crate) struct Kernels {
     gpu: &'static Gpu,
-    options: DeviceOptions,
+    pub options: DeviceOptions,
     /// The card under the limits of `options`.
     pub target: Target,
     variants: LazyMap<AttentionSpec, Arc<Variant>>,

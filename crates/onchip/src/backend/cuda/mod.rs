@@ -210,7 +210,7 @@ impl Backend for Cuda {
     }
 
     fn pack_weights(&self, matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
-        packing::pack(matrix)
+        packing::pack(matrix, self.kernels.options.threads)
     }
 
     fn unpack_weights(&self, packed: &[u8], matrix: &mut QuantizedMatrix) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::fmt::Write;
 use std::marker::PhantomData;
 
+use crate::backend::type_codes::{TYPES, type_code};
 use crate::spec::Rope;
-use crate::tensor::DType;
 
 /// A type that CUDA lays out as Rust does.
 pub(crate) trait Shared {
@@ -54,22 +54,6 @@ impl<T: Shared> Shared for Pointer<T> {
     fn addresses(&self, visit: &mut dyn FnMut(u64)) {
         visit(self.0);
     }
-}
-
-/// The types that kernels know, by name. A type's number is its place here.
-const TYPES: [(DType, &str); 8] = [
-    (DType::F32, "F32"),
-    (DType::F16, "F16"),
-    (DType::BF16, "BF16"),
-    (DType::F8E4M3, "E4M3"),
-    (DType::F8E5M2, "E5M2"),
-    (DType::I8, "I8"),
-    (DType::I16, "I16"),
-    (DType::U8, "U8"),
-];
-
-pub(crate) fn type_code(dtype: DType) -> i32 {
-    TYPES.iter().position(|known| known.0 == dtype).unwrap_or(TYPES.len()) as i32
 }
 
 /// A RoPE's angles, which are too many for an array's `Default`.

@@ -2,9 +2,9 @@
 
 use onchip_plan::{Buffer, Element, Plan, Target};
 
-use super::parameters::type_code;
 use super::program::{Block, Declarations, Program, Source, fit_block};
 use super::tuning::Picks;
+use crate::backend::type_codes::type_code;
 use crate::error::{Result, error};
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;

@@ -6,6 +6,7 @@ use onchip_plan::{Buffer, Planner};
 
 use super::tier::{Matrices, Tier};
 use super::unroll::unrolled;
+use crate::backend::type_codes::{TYPES, type_code};
 use crate::error::{Result, error};
 use crate::tensor::DType;
 
@@ -53,22 +54,6 @@ macro_rules! parameters {
     };
 }
 pub(crate) use parameters;
-
-/// The types that kernels know, under their names in WGSL. Any other is only moved, or tested for zero.
-const TYPES: [(DType, &str); 8] = [
-    (DType::F32, "F32"),
-    (DType::F16, "F16"),
-    (DType::BF16, "BF16"),
-    (DType::F8E4M3, "E4M3"),
-    (DType::F8E5M2, "E5M2"),
-    (DType::I16, "I16"),
-    (DType::I8, "I8"),
-    (DType::U8, "U4"),
-];
-
-pub(crate) fn type_code(dtype: DType) -> u32 {
-    TYPES.iter().position(|&(known, _)| known == dtype).unwrap_or(TYPES.len()) as u32
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Shader {
@@ -140,7 +125,7 @@ impl Shader {
     }
 
     pub fn dtype(self, name: &str, dtype: DType) -> Self {
-        self.number(name, type_code(dtype) as usize)
+        self.number(name, type_code(dtype).into())
     }
 
     pub fn source(mut self, source: &'static str) -> Self {

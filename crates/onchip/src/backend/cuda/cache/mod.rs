@@ -3,9 +3,9 @@
 use onchip_plan::Buffer;
 
 use super::mma::{LINE_BYTES, MAX_REGISTERS, WARP_THREADS, matrix, width};
-use super::parameters::type_code;
 use super::pass::{CHUNK_BYTES, Candidate, Job, Pass, Request, Tiling, option_registers, pairs};
 use super::program::{Block, Declarations, Source};
+use crate::backend::type_codes::type_code;
 use crate::error::Result;
 use crate::spec::AttentionSpec;
 use crate::tensor::{DType, KvFormat};

@@ -9,10 +9,11 @@ use crate::backend::cuda::hopper::GROUP_ROWS;
 use crate::backend::cuda::kernels::Variant;
 use crate::backend::cuda::parameters::{
     BackwardTensors, HopperBackward, MmaBackward, Pointer, RowStatistics, Rows, STRAY_SEQUENCES,
-    SinkGradient, Statistics, type_code,
+    SinkGradient, Statistics,
 };
 use crate::backend::cuda::pass::{CHUNK_BYTES, Job, defers_scale};
 use crate::backend::cuda::support::{self, Support};
+use crate::backend::type_codes::type_code;
 use crate::error::Result;
 use crate::spec::call::{Backward, Inputs, Operand};
 
@@ -116,7 +117,7 @@ fn row_statistics(queue: &mut Queue<'_>, call: &Backward, d_out: &Operand) -> Re
         queries: queries as i32,
         heads: heads as i32,
         chunks: (size * out.dtype.size() / CHUNK_BYTES) as i32,
-        dtype: type_code(out.dtype),
+        dtype: type_code(out.dtype).into(),
         reference_per_nat: if defers_scale(&call.inputs.spec) { LOG2_E } else { 1.0 },
     };
     queue.launch_support(

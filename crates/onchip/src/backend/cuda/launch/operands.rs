@@ -2,10 +2,11 @@
 
 use super::queue::Queue;
 use crate::backend::cuda::hopper::{PACKED_AXIS, PANEL_BYTES};
-use crate::backend::cuda::parameters::{Pointer, Relayout, Rows, Strided, TensorMap, type_code};
+use crate::backend::cuda::parameters::{Pointer, Relayout, Rows, Strided, TensorMap};
 use crate::backend::cuda::pass::{CHUNK_BYTES, whole_chunks};
 use crate::backend::cuda::runtime::{TiledTensor, encode_tensor_map};
 use crate::backend::cuda::support::{self, Support};
+use crate::backend::type_codes::type_code;
 use crate::error::Result;
 use crate::spec::call::Operand;
 
@@ -28,7 +29,7 @@ pub(super) fn strided(operand: &Operand) -> Strided {
         first: first(operand),
         strides: byte_strides(operand),
         last,
-        dtype: type_code(operand.dtype),
+        dtype: type_code(operand.dtype).into(),
     }
 }
 

@@ -40,14 +40,7 @@ pub(crate) fn execute(
     let _entered = stream.gpu.enter()?;
     let owned;
     let start = match lent {
-        Some(Scratch { first, bytes }) => {
-            ensure!(
-                bytes >= needed,
-                InvalidInput,
-                "scratch has {bytes} bytes, but this call needs {needed}; ask prepare for the size"
-            );
-            first.addr() as u64
-        }
+        Some(lent) => lent.holding(needed)? as u64,
         None if needed == 0 => 0,
         None => {
             owned = stream.allocate(needed)?;

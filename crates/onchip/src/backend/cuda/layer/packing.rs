@@ -62,7 +62,7 @@ impl Places {
     }
 }
 
-pub(crate) fn pack(matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
+pub(crate) fn pack(matrix: &QuantizedMatrix, most_threads: Option<usize>) -> Result<Vec<u8>> {
     let (format, [outputs, inputs]) = (matrix.format(), matrix.shape());
     let strip = strip_bytes(format, inputs);
     // Even with no strips, their address must be one of this allocation's.
@@ -82,7 +82,8 @@ pub(crate) fn pack(matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
     // A model has billions of codes, and each is placed by itself.
     const CODES_PER_THREAD: usize = 1 << 20;
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let threads = (matrix.codes.len() / CODES_PER_THREAD).clamp(1, cores);
+    let threads =
+        (matrix.codes.len() / CODES_PER_THREAD).clamp(1, cores.min(most_threads.unwrap_or(cores)));
     let places = Places::of_strip(format);
     let left = std::sync::Mutex::new(strips.chunks_mut(strip.max(1)).enumerate());
     let work = || {
@@ -161,7 +162,7 @@ mod tests {
             let matrix =
                 QuantizedMatrix::quantize(View::new(&weights, &shape).unwrap(), format).unwrap();
             let mut back = QuantizedMatrix::zeros(format, shape).unwrap();
-            unpack(&pack(&matrix).unwrap(), &mut back);
+            unpack(&pack(&matrix, None).unwrap(), &mut back);
             assert_eq!(back.with_multiplier(matrix.multiplier()).unwrap(), matrix, "{name}");
         }
     }

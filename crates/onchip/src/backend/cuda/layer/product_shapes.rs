@@ -6,9 +6,9 @@ use super::packing::{STRIP, UNIT, group_bytes};
 use super::product::{Product, Right};
 use crate::backend::cuda::hopper::{GROUP_ROWS, PANEL_COLUMNS, ring, wgmma_wrappers};
 use crate::backend::cuda::mma::{LINE_BYTES, WARP_THREADS};
-use crate::backend::cuda::parameters::type_code;
 use crate::backend::cuda::pass::{CHUNK_BYTES, element};
 use crate::backend::cuda::program::{Block, Declarations, Program, Source, fit_block};
+use crate::backend::type_codes::type_code;
 use crate::spec::{Tiles, WeightFormat};
 use crate::tensor::DType;
 

@@ -3,8 +3,8 @@
 use onchip_plan::{Buffer, Target};
 
 use crate::backend::cuda::mma::WARP_THREADS;
-use crate::backend::cuda::parameters::type_code;
 use crate::backend::cuda::program::{Declarations, Program, Source};
+use crate::backend::type_codes::type_code;
 use crate::error::Result;
 use crate::spec::layer::{Function, NormKind};
 use crate::tensor::DType;

@@ -3,9 +3,9 @@
 use onchip_plan::{Buffer, Swizzle, Target, Tensor};
 
 use super::hopper::{GROUP_ROWS, PANEL_COLUMNS, wgmma_wrappers};
-use super::parameters::type_code;
 use super::pass::element;
 use super::program::{Declarations, Program, Source};
+use crate::backend::type_codes::type_code;
 use crate::error::Result;
 use crate::spec::AttentionSpec;
 use crate::tensor::DType;

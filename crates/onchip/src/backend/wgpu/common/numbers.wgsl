@@ -6,6 +6,9 @@ const INFINITY_BITS: u32 = 0x7f800000;
 const MINUS_INFINITY_BITS: u32 = 0xff800000;
 const NAN_BITS: u32 = 0x7fc00000;
 
+// Bytes that are codes hold two each.
+const U4: u32 = U8;
+
 // Eight neighbouring elements of a row.
 alias Octet = mat2x4f;
 

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::grid::{Grid, Region, Use};
+use crate::backend::type_codes::type_code;
 use crate::backend::wgpu::runtime::{Gpu, PARAMETER_BYTES, Pipeline, Queue, Span};
-use crate::backend::wgpu::shader::{Access, type_code};
+use crate::backend::wgpu::shader::Access;
 use crate::error::{Result, ensure};
 use crate::spec::call::Operand;
 
@@ -84,7 +85,8 @@ pub(super) fn dispatch(
 fn describe(operand: &Operand, start: usize) -> impl Iterator<Item = u32> + use<> {
     let bytes = operand.dtype.size();
     let first = operand.first.addr().wrapping_sub(start) as isize / bytes as isize;
-    let head = [first as u32, type_code(operand.dtype), bytes as u32, operand.shape[3] as u32];
+    let head =
+        [first as u32, type_code(operand.dtype).into(), bytes as u32, operand.shape[3] as u32];
     let strides = operand.strides.map(|stride| stride as u32);
     [head, strides, operand.shape.map(|size| (size - 1) as u32)].into_iter().flatten()
 }

@@ -44,14 +44,7 @@ pub(crate) fn execute<T>(
     }
     let (mut queue, mut own) = (kernels.gpu.queue()?, None);
     let start = match lent {
-        Some(Scratch { first, bytes }) => {
-            ensure!(
-                bytes >= needed,
-                InvalidInput,
-                "scratch has {bytes} bytes, but this call needs {needed}; ask prepare for the size"
-            );
-            first.addr().next_multiple_of(SCRATCH_ALIGNMENT)
-        }
+        Some(lent) => lent.holding(needed)?.next_multiple_of(SCRATCH_ALIGNMENT),
         None if used == 0 => 0,
         None => own.insert(queue.take_scratch(used)?).address,
     };
