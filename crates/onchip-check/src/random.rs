@@ -30,6 +30,30 @@ impl Random {
         (self.bits() % bound as u64) as usize
     }
 
+    pub(crate) fn one_in(&mut self, times: usize) -> bool {
+        self.below(times) == 0
+    }
+
+    pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// One time in three.
+    pub(crate) fn maybe<T>(&mut self, make: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.one_in(3).then(|| make(self))
+    }
+
+    /// From 1 to `most`, and often small, or on or beside the edge of a tile.
+    pub(crate) fn size(&mut self, most: usize) -> usize {
+        let any = 1 + self.below(most);
+        let size = match self.below(4) {
+            0 => 1 + self.below(any),
+            1 if most >= 32 => any.next_multiple_of(16) - 1 + self.below(3),
+            _ => any,
+        };
+        size.min(most)
+    }
+
     /// A nearly normal number of mean 0 and variance 1: the sum of four uniform ones.
     pub fn number(&mut self) -> f32 {
         let bits = self.bits();

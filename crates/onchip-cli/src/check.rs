@@ -19,6 +19,15 @@ pub struct Args {
     /// Run a small subset that still touches every option, fit for a memory checker
     #[arg(long)]
     quick: bool,
+    /// The first seed of the random/ cases
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u32,
+    /// How many seeds to draw random/ cases from, one of each kind from each
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(..=100_000))]
+    draws: u32,
+    /// Leave out the cases of more than N million multiply-adds or their worth, for an emulator
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_work: Option<u32>,
     /// Leave out the backward pass
     #[arg(long)]
     forward_only: bool,
@@ -39,6 +48,8 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
     suite.family = args.device.family.clone();
     suite.filters = args.filter.clone();
     suite.quick = args.quick;
+    suite.seeds = Some(args.seed.into()..u64::from(args.seed) + u64::from(args.draws));
+    suite.max_work = args.max_work.map(|millions| (millions as usize).saturating_mul(1_000_000));
     suite.forward_only = args.forward_only;
     suite.repeat = args.repeat as usize;
     suite.device_options = args.device.limits();

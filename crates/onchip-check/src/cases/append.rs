@@ -20,6 +20,11 @@ pub(crate) struct AppendRecipe {
 }
 
 impl AppendRecipe {
+    /// Fills the cache of an attention case with tokens of very different sizes.
+    pub fn varied(cache: Recipe) -> Self {
+        Self { cache: cache.cache(|cache| cache.before_append = true), edit: varied }
+    }
+
     pub fn kernel_key(&self) -> String {
         format!("append {}", self.cache.kernel_key())
     }

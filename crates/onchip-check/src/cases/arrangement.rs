@@ -1,5 +1,7 @@
 //! The ways in which a tensor's elements are laid out in its buffer.
 
+use crate::random::Random;
+
 /// How a tensor lies in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Arrangement {
@@ -42,6 +44,13 @@ impl Arrangement {
         Self::Reversed,
         Self::Shifted,
     ];
+
+    /// Dense half of the time, since the fastest kernels take little else.
+    pub fn drawn(random: &mut Random) -> Self {
+        let others = [Self::Columns, Self::Pitched, Self::PitchedColumns, Self::Mixed];
+        let strided = random.pick(&[&Self::STRIDED[..], &others].concat());
+        if random.one_in(2) { Self::Dense } else { strided }
+    }
 
     /// Whether each matrix is stored transposed.
     pub fn is_columns(self) -> bool {

@@ -4,6 +4,7 @@ mod append;
 mod arrangement;
 mod cache;
 mod cover;
+mod drawn;
 mod fp8;
 mod hard;
 mod int8;
@@ -14,9 +15,12 @@ mod pairs;
 mod recipe;
 mod serving;
 mod shapes;
+mod size;
 #[cfg(test)]
 mod tests;
 mod variants;
+
+use std::ops::Range;
 
 use onchip::DType;
 
@@ -45,6 +49,12 @@ pub(crate) enum Kind {
 impl From<Recipe> for Kind {
     fn from(recipe: Recipe) -> Self {
         Self::Attention(Box::new(recipe))
+    }
+}
+
+impl From<LayerRecipe> for Kind {
+    fn from(recipe: LayerRecipe) -> Self {
+        Self::Layer(Box::new(recipe))
     }
 }
 
@@ -91,9 +101,14 @@ impl Case {
     }
 }
 
-/// Every case, simplest first, since a fault may end the run.
+/// Every listed case, simplest first, since a fault may end the run.
 pub(crate) fn all() -> Vec<Case> {
     let plain = [shapes::cases(), variants::cases(), pairs::cases(), merge::cases(), hard::cases()];
     let serving = [serving::cases(), append::cases(), invariance::cases(), fp8::cases()];
     [plain.concat(), serving.concat(), int8::cases(), layer::cases()].concat()
+}
+
+/// The cases that are drawn from these seeds.
+pub(crate) fn drawn(seeds: Range<u64>) -> Vec<Case> {
+    drawn::cases(seeds)
 }

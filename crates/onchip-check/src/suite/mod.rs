@@ -15,6 +15,7 @@ mod variant;
 mod wide;
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,9 @@ use variant::Variant;
 /// Cases whose right answers are held in memory at once, for each thread that works them out.
 const CASES_PER_THREAD: usize = 8;
 
+/// Few, since a GPU compiles kernels for nearly every one.
+const USUAL_SEEDS: Range<u64> = 0..8;
+
 /// The kinds of device, such as `cuda`, that `ONCHIP_REQUIRE` lists. Their absence is a failure, not a skip.
 pub fn required_devices() -> Vec<String> {
     let list = std::env::var("ONCHIP_REQUIRE").unwrap_or_default().to_lowercase();
@@ -49,6 +53,11 @@ pub struct Suite {
     pub filters: Vec<String>,
     /// Runs a small subset that still touches every option, for use under a memory checker.
     pub quick: bool,
+    /// Each draws one `random/` case of every kind. The default is `0..8`.
+    pub seeds: Option<Range<u64>>,
+    /// Leaves out the cases of more work than this, for use under an emulator. A case's work is its
+    /// multiply-adds, plus 32 for each score and each element.
+    pub max_work: Option<usize>,
     /// Leaves out the backward pass.
     pub forward_only: bool,
     /// How many runs of each `same-bits/` case must agree, if more than the two that every case gets.
@@ -90,7 +99,9 @@ impl Suite {
         let named = |case: &Case| self.filters.iter().any(|text| case.name.contains(text));
         let chosen =
             |case: &Case| (case.quick || !self.quick) && (self.filters.is_empty() || named(case));
-        cases::all().into_iter().filter(chosen).collect()
+        let is_small = |case: &Case| self.max_work.is_none_or(|most| case.work() <= most);
+        let drawn = cases::drawn(self.seeds.clone().unwrap_or(USUAL_SEEDS));
+        cases::all().into_iter().chain(drawn).filter(chosen).filter(is_small).collect()
     }
 
     fn settings(&self, case: &Case) -> Settings {

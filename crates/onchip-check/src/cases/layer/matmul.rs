@@ -11,7 +11,7 @@ use crate::layer::Operation;
 /// The types of the left and the right factor.
 type Mix = [DType; 2];
 
-const MIXES: [Mix; 5] = [[BF16; 2], [F16; 2], [F32; 2], [F32, BF16], [F32, F16]];
+pub(super) const MIXES: [Mix; 5] = [[BF16; 2], [F16; 2], [F32; 2], [F32, BF16], [F32, F16]];
 const TRANSPOSES: [&str; 4] = ["nt", "nn", "tn", "tt"];
 const BIASES: [Option<DType>; 4] = [None, Some(BF16), Some(F32), Some(F16)];
 
@@ -20,7 +20,7 @@ pub(super) fn matmul(mix: Mix, [m, n, k]: [usize; 3]) -> LayerRecipe {
     batched(mix, &[m, k], &[k, n])
 }
 
-fn batched([left, right]: Mix, a: &[usize], b: &[usize]) -> LayerRecipe {
+pub(super) fn batched([left, right]: Mix, a: &[usize], b: &[usize]) -> LayerRecipe {
     let recipe = LayerRecipe::new(Operation::MatMul).input("a", left, a).input("b", right, b);
     recipe.arranged("b", Columns)
 }

@@ -3,6 +3,7 @@
 //! A GPU compiles a kernel for each mix of types and options, so the groups take turns with those rather than
 //! try them all, and spend their numbers on sizes, which cost no compile.
 
+pub(super) mod drawn;
 mod elementwise;
 mod hard;
 mod matmul;
@@ -14,7 +15,7 @@ mod rope;
 pub(crate) use quantised::QuantiseRecipe;
 pub(crate) use recipe::{Form, LayerData, LayerRecipe, Source};
 
-use super::{Case, Kind};
+use super::Case;
 
 /// Named recipes.
 type Group = Vec<(String, LayerRecipe)>;
@@ -23,7 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
     let named = |(group, recipes): (&str, Group)| {
         let case = |(what, recipe): (String, LayerRecipe)| {
             let quick = recipe.quick;
-            Case::new(format!("layer/{group}/{what}"), Kind::Layer(Box::new(recipe))).quick(quick)
+            Case::new(format!("layer/{group}/{what}"), recipe).quick(quick)
         };
         recipes.into_iter().map(case).collect::<Vec<_>>()
     };

@@ -33,7 +33,7 @@ impl QuantiseRecipe {
     }
 }
 
-fn formats() -> impl Iterator<Item = WeightFormat> {
+pub(super) fn formats() -> impl Iterator<Item = WeightFormat> {
     let groups = |format: WeightFormat| [32, 64, 128].map(|group| format.group(group));
     let plain = [WeightFormat::int8(), WeightFormat::int4()].into_iter().flat_map(groups);
     plain.flat_map(|format| [false, true].map(|zero_point| format.zero_point(zero_point)))
@@ -43,7 +43,7 @@ pub(super) fn quantised(format: WeightFormat, dtype: DType, [m, n, k]: [usize; 3
     over(format, dtype, &[m, k], n)
 }
 
-fn over(format: WeightFormat, dtype: DType, x: &[usize], outputs: usize) -> LayerRecipe {
+pub(super) fn over(format: WeightFormat, dtype: DType, x: &[usize], outputs: usize) -> LayerRecipe {
     let weights =
         Quantised { format, shape: [outputs, x[x.len() - 1]], source: Source::Parts, edit: |_| {} };
     LayerRecipe::new(Operation::Linear)
