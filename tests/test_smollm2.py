@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+import onchip
 import tiny_models
 from tiny_models import ROOT, result, run, torch, transformers
 
@@ -52,6 +53,18 @@ def test_greedy_tokens_are_those_of_transformers(model, tokenizer):
     assert answer["prompt_tokens"] == prompt
     assert answer["tokens"] == expected.tolist()
     assert answer["text"] == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_greedy_tokens_on_wgpu_are_those_of_the_cpu(folder):
+    if not any(found.id == "wgpu:0" and not found.problem for found in onchip.devices()):
+        assert "wgpu" not in os.environ.get("ONCHIP_REQUIRE", ""), "there is no wgpu adapter"
+        pytest.skip("wgpu: there is no adapter, or this build has no wgpu")
+    # More than 16 tokens, so that the prompt takes the kernels for many rows.
+    prompt = "A week begins with Monday, Tuesday and Wednesday, and the days after those are named"
+    words = ("generate", folder, "--raw", "-p", prompt, "--temperature", 0, "--max-tokens", 8)
+    expected = result(*words, *EXACT)
+    assert len(expected["prompt_tokens"]) > 16 and len(set(expected["tokens"])) > 4
+    assert result(*words, "--device", "wgpu", "--weights", "f32")["tokens"] == expected["tokens"]
 
 
 def test_perplexity_is_that_of_transformers_and_int8_keeps_it(model, tokenizer, tmp_path):

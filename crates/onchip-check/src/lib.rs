@@ -18,6 +18,7 @@
 
 mod cases;
 mod expected;
+mod fuzz;
 mod layer;
 mod number;
 mod problem;
@@ -29,6 +30,7 @@ mod suite;
 mod tensor;
 
 pub use expected::{Comparison, Expected, ExpectedTensor};
+pub use fuzz::fuzz;
 pub use layer::{Layer, Operation};
 pub use problem::{Options, Problem};
 pub use random::Random;

@@ -94,3 +94,20 @@ fn bench_refuses_shapes_that_make_no_sense() {
     run("bench attention --queries 1 --head-dim 5000").refused(&["5000"]);
     run("bench attention --queries 18446744073709551615").refused(&["too large"]);
 }
+
+#[test]
+fn ordinary_cases_pass_when_wgpu_must_cut_their_tensors() {
+    if !onchip_check::available("wgpu", "cutting tensors on wgpu", onchip::Device::wgpu(0)) {
+        return;
+    }
+    let cases = [
+        "strides/bf16-options-permuted",
+        "lengths/bf16-d64-causal-q1100",
+        "serving/pages/int8-8",
+        "serving/chunks/bf16-17",
+        "serving/append/int8-",
+        "layer/matmul/f16-several-tiles",
+    ];
+    let words = format!("check --device wgpu --filter {}", cases.join(" --filter "));
+    Run::of(Folder::empty().command(&words).env("ONCHIP_WGPU_BINDING_BYTES", "262144")).ok();
+}

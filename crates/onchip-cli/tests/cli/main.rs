@@ -4,6 +4,8 @@ mod attention;
 mod bad_input;
 mod commands;
 mod edge;
+mod fuzzing;
+mod kernel_cache;
 mod kernels;
 mod layers;
 mod plan;

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config;
+mod fuzzing;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "hub")]

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use fastrand::Rng;
 use onchip::ErrorKind::{InvalidInput, Io, Unsupported};
 use onchip::{KvCache, KvFormat, Result, SavedKv, SpillOptions, SpillingKvCache};
+use onchip_check::fuzz;
 use tempfile::TempDir;
 use twox_hash::XxHash64;
 
@@ -97,54 +97,25 @@ fn each_fault_is_named() {
     fails(cache.restore(&device, &saved), InvalidInput, "truncated while it was read");
 }
 
-fn mutate(bytes: &mut Vec<u8>, random: &mut Rng) {
-    let mut below = |bound: usize| random.usize(..bound.max(1));
-    // The header and the list of sequences are small, but hold most of the numbers.
-    let reach = [60, 200, bytes.len()][below(3)].min(bytes.len());
-    let (at, other) = (below(reach), below(bytes.len()));
-    let end = bytes.len().min(at + 1 + below(40));
-    match below(8) {
-        _ if bytes.is_empty() => {}
-        0 | 1 => bytes[at] ^= 1 << below(8),
-        2 => bytes[at] = below(256) as u8,
-        3 | 4 => {
-            let edges = [0, 1, 2, below(24) as u32, 1024, 1 << 20, 1 << 29, 1 << 31, u32::MAX];
-            let word = bytes[at / 4 * 4..].iter_mut().zip(edges[below(9)].to_le_bytes());
-            word.for_each(|(byte, new)| *byte = new);
-        }
-        5 => bytes.truncate(other),
-        6 => drop(bytes.drain(at..end)),
-        _ => drop(bytes.splice(other..other, bytes[at..end].to_vec())),
-    }
-}
-
-/// `ONCHIP_FUZZ_ROUNDS` and `ONCHIP_FUZZ_SEED` make it longer, and different.
 #[test]
 fn the_reader_survives_fuzzing() {
-    let setting = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().expect(name));
-    let (rounds, seed): (u64, _) =
-        (setting("ONCHIP_FUZZ_ROUNDS", 3000), setting("ONCHIP_FUZZ_SEED", 0));
-    let samples: Vec<_> =
-        samples().map(|(format, path, _)| (format, fs::read(path).unwrap())).collect();
-    let (folder, mut random, mut outcomes) =
-        (TempDir::new().unwrap(), Rng::with_seed(seed), BTreeSet::new());
+    let (folder, mut outcomes) = (TempDir::new().unwrap(), BTreeSet::new());
     let path = folder.path().join("cache");
-    for round in 0..rounds {
-        let (format, whole) = &samples[random.usize(..samples.len())];
-        let mut bytes = whole.clone();
-        (0..=random.usize(..3)).for_each(|_| mutate(&mut bytes, &mut random));
-        let is_resealed = round % 4 > 0;
-        is_resealed.then(|| reseal(&mut bytes));
-        let outcome = std::panic::catch_unwind(|| restore(&path, *format, &bytes));
-        let outcome = outcome.unwrap_or_else(|_| panic!("round {round} of seed {seed} panicked"));
-        assert!(
-            is_resealed || outcome.is_ok() == (bytes == *whole),
-            "round {round} of seed {seed}: {outcome:?}"
-        );
-        let text = outcome.map_or_else(|error| error.to_string(), |()| "restored".into());
-        outcomes.extend(
-            ["restored", "does not unpack", "contradicts"].into_iter().filter(|x| text.contains(x)),
-        );
+    for (format, sample, _) in samples() {
+        let whole = fs::read(sample).unwrap();
+        fuzz(&[&whole], 300, |bytes| {
+            assert_eq!(restore(&path, format, bytes).is_ok(), bytes == whole);
+            let mut resealed = bytes.to_vec();
+            reseal(&mut resealed);
+            let outcome = restore(&path, format, &resealed);
+            let text = match &outcome {
+                Ok(()) => if resealed == whole { "whole" } else { "restored" }.into(),
+                Err(error) => error.to_string(),
+            };
+            let known = ["restored", "does not unpack", "contradicts"];
+            outcomes.extend(known.into_iter().filter(|words| text.contains(words)));
+            outcome.is_ok()
+        });
     }
-    assert_eq!(outcomes.len(), 3, "the mutations must get past the checksums");
+    assert_eq!(outcomes.len(), 3, "the changes must get past the checksums");
 }
