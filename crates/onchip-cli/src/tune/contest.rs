@@ -9,7 +9,6 @@ use rayon::prelude::*;
 use super::ranking::{self, Timed};
 use crate::bench::data::Data;
 use crate::bench::shape::Shape;
-use crate::bench::timing::median;
 use crate::bench::verify::Sample;
 use crate::bench::workload::{Task, Workload};
 use crate::common::{Error, Result};
@@ -18,7 +17,7 @@ use crate::common::{Error, Result};
 const FINALISTS: usize = 4;
 /// Each heat, and each final, gets about this long on each shape, and at least so many runs.
 const HEAT: (Duration, usize) = (Duration::from_millis(1), 2);
-const FINAL: (Duration, usize) = (Duration::from_millis(200), 8);
+const FINAL: (Duration, usize) = (Duration::from_millis(500), 18);
 const MOST_RUNS: usize = 100;
 
 pub struct Contest<'a> {
@@ -144,7 +143,7 @@ impl<'a> Contest<'a> {
             results
                 .iter_mut()
                 .zip(times)
-                .for_each(|(result, times)| result.times.push(median(times)));
+                .for_each(|(result, times)| result.times.push(ranking::settled(times)));
         }
         Ok(results)
     }

@@ -20,6 +20,15 @@ impl Timed {
     }
 }
 
+/// The usual time of runs that followed each other. A card is quicker until it meets its power limit, and then
+/// swings about it, so this is the mean of the middle half of the last two thirds.
+pub fn settled(mut times: Vec<Duration>) -> Duration {
+    let mut late = times.split_off(times.len() / 3);
+    late.sort_unstable();
+    let middle = &late[late.len() / 4..late.len() - late.len() / 4];
+    middle.iter().sum::<Duration>() / middle.len() as u32
+}
+
 pub fn quickest_first(all: &mut [Timed]) {
     all.sort_by(|a, b| a.score().total_cmp(&b.score()));
 }
@@ -36,6 +45,12 @@ mod tests {
 
     fn timed(label: &str, micros: [u64; 2]) -> Timed {
         Timed { label: label.into(), times: micros.map(Duration::from_micros).into() }
+    }
+
+    #[test]
+    fn a_quick_start_and_a_stray_run_do_not_count() {
+        let times = [5, 5, 9, 90, 11, 1].map(Duration::from_micros);
+        assert_eq!(settled(times.into()), Duration::from_micros(10));
     }
 
     #[test]
