@@ -30,8 +30,8 @@ struct Differentiator {
     ColumnHeads column_heads;
     ColumnValues column_values;
     ColumnStatistics column_statistics;
-    Resident<HEAD_WIDTH, false> heads;
-    Resident<VALUE_WIDTH, false> values;
+    Resident<HEAD_WIDTH, ROWS_IN_REGISTERS> heads;
+    Resident<VALUE_WIDTH, ROWS_IN_REGISTERS> values;
     Statistics row_statistics[2];
     float head_gradient[HEAD_WIDTH / 2], value_gradient[VALUE_WIDTH / 2];
 
@@ -94,6 +94,8 @@ struct Differentiator {
             await_product<0>(head_gradient);
             column_heads.release();
         }
+        heads.keep(call.problem.batch < 0);
+        if constexpr (HEAD_GRADIENT) values.keep(call.problem.batch < 0);
     }
 
     // Keeps in step with the other warpgroups over a block that only they can see.
@@ -191,8 +193,8 @@ INLINE void stream_statistics(const HopperBackward& call) {
 
 KERNEL(const __grid_constant__ HopperBackward call) {
     if (threadIdx.x == 0) {
-        RowHeads::init(1, 4);
-        RowValues::init(1, 4);
+        RowHeads::init(1, ROWS_IN_REGISTERS ? 128 : 4);
+        RowValues::init(1, ROWS_IN_REGISTERS ? 128 : 4);
         ColumnHeads::init(1, COMPUTING_WARPS);
         ColumnValues::init(1, COMPUTING_WARPS);
         ColumnStatistics::init(32, COMPUTING_THREADS);

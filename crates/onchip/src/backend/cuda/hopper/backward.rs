@@ -31,15 +31,17 @@ const KEYS: Sums = Sums { name: "d_k", key_major: true, head: true, value: false
 const VALUES: Sums = Sums { name: "d_v", key_major: true, head: false, value: true };
 
 /// Three warpgroups load each block for more rows, which saves the power that long sequences are short of.
-const NARROW: Shape = shape(3, 64, [3, 3], false);
+const NARROW: Shape = shape(3, 64, [4, 4], false);
+/// With narrow heads, the pass for both sums is short of shared memory's bandwidth.
+const HELD: Shape = shape(2, 96, [2, 2], true);
 
-/// Best first. None holds its rows in registers: NVRTC 13.0's assembler reuses those of an operand that is
-/// idle during the loop's last product, although the next turn of the loop needs it.
-const SHAPES: [Shape; 13] = [
+/// Best first.
+const SHAPES: [Shape; 14] = [
     shape(3, 96, [4, 4], false),
     NARROW,
     shape(2, 128, [3, 3], false),
     shape(2, 128, [3, 2], false),
+    HELD,
     shape(2, 96, [2, 2], false),
     shape(2, 80, [3, 3], false),
     shape(2, 64, [4, 4], false),
@@ -54,13 +56,15 @@ const SHAPES: [Shape; 13] = [
 pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let pass = |sums: Sums| {
         let most = if sums.head && sums.value { MAX_COLUMNS_FOR_BOTH } else { usize::MAX };
-        let build = |shape: Shape| {
-            (shape.columns <= most && !shape.rows_in_registers)
-                .then(|| candidate(request.spec, sums, shape))
+        let build =
+            |shape: Shape| (shape.columns <= most).then(|| candidate(request.spec, sums, shape));
+        // These two leave no registers for options, or for another pass.
+        let suits = |shape: &Shape| match *shape {
+            NARROW => is_plain(request.spec) && !sums.key_major,
+            HELD => is_plain(request.spec) && sums.head && sums.value,
+            _ => true,
         };
-        // The keys' pass would spill.
-        let narrow = is_plain(request.spec) && !sums.key_major;
-        let ranked = SHAPES.into_iter().filter(|&shape| narrow || shape != NARROW);
+        let ranked = SHAPES.into_iter().filter(suits);
         let others = every_shape(16);
         request.first_fit_or(sums.name, ranked.filter_map(build), others.filter_map(build))
     };
@@ -90,6 +94,7 @@ fn candidate(spec: &AttentionSpec, sums: Sums, shape: Shape) -> Candidate {
     let scores = columns / 2;
     let registers = FIXED_REGISTERS
         + usize::from(!sums.key_major) * 4
+        + usize::from(shape.rows_in_registers) * (head_width + row_value_width) / 4
         + scores
         + option_registers(spec, scores)
         + usize::from(sums.head) * (head_width / 2 + scores)

@@ -67,13 +67,12 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
         return Ok(vec![pass?]);
     }
     let (shapes, step) = if spec.fp8_queries { (&FP8_SHAPES[..], 32) } else { (&SHAPES[..], 16) };
-    let others = every_shape(step).filter(|shape| !(spec.fp8_queries && shape.rows_in_registers));
     let build = |shape| candidate(spec, shape);
     let ranked = shapes
         .iter()
         .copied()
         .filter(|shape| shape.groups == 2 || shape.columns == 128 || is_plain(spec));
-    let attend = request.first_fit_or("out", ranked.map(build), others.map(build))?;
+    let attend = request.first_fit_or("out", ranked.map(build), every_shape(step).map(build))?;
     if !spec.fp8_queries {
         return Ok(vec![attend]);
     }
@@ -120,7 +119,8 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     buffers.push(Buffer::bytes("promoted", promoted as u64).align(16));
     let scores = shape.columns / 2;
     let weights = if spec.fp8_queries { scores / 4 } else { scores / 2 };
-    let held = if shape.rows_in_registers { head_width / 4 } else { 0 };
+    let held =
+        usize::from(shape.rows_in_registers) * head_width / if spec.fp8_queries { 8 } else { 4 };
     let registers = FIXED_REGISTERS
         + summed_width(spec) / 2
         + scores

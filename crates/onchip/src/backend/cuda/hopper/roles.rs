@@ -24,7 +24,7 @@ const TILE_BYTES: u64 = 48;
 const QUEUED_TILES: usize = 3;
 
 /// The choices that set one candidate apart.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Shape {
     /// Computing warpgroups.
     pub groups: usize,
@@ -53,7 +53,7 @@ pub(super) fn every_shape(step: usize) -> impl Iterator<Item = Shape> {
     )
 }
 
-/// Whether no option takes registers, of which three warpgroups with narrow blocks have none to spare.
+/// Whether no option takes registers, which the tightest shapes cannot spare.
 pub(super) fn is_plain(spec: &AttentionSpec) -> bool {
     option_registers(spec, GROUP_ROWS) == 0
 }
