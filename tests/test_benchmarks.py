@@ -1,6 +1,7 @@
 """The benchmarks' checks and timers, and their sections at small sizes on the CPU."""
 
 import dataclasses
+import functools
 import json
 
 import pytest
@@ -130,7 +131,8 @@ def test_a_call_that_waits_for_the_gpu_is_not_timed(monkeypatch):
 
 @pytest.fixture
 def on_cpu(monkeypatch):
-    """Peers that the CPU has, and small caches."""
+    """Peers that the CPU has, small caches, and few calls, since a CPU's do their work at once."""
+    monkeypatch.setattr(gpu, "host_times", functools.partial(timing.host_times, batch=1))
     for name, grid in gpu.GRIDS.items():
         changed = dataclasses.replace(grid, peer=SDPBackend.FLASH_ATTENTION, limits={})
         monkeypatch.setitem(gpu.GRIDS, name, changed)

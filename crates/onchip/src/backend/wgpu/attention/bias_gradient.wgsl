@@ -1,7 +1,10 @@
 // Adds to the gradient of one tile of the bias. The grid is sequences, heads, tiles of queries and tiles of keys.
 // Along the axes on which the bias broadcasts, a workgroup goes through the dispatch's cells by itself.
 
-var<workgroup> assigned: Sequence;
+// Padded, since a workgroup variable must have a multiple of 16 bytes.
+struct Assigned { @size(32) sequence: Sequence }
+
+var<workgroup> assigned: Assigned;
 var<private> sequence: Sequence;
 // The head, the first query and the first key.
 var<private> corner: vec3u;
@@ -43,8 +46,8 @@ fn run(workgroup: u32) {
     let end = first + select(vec4u(1), launch.extent, serial);
     var sums = mat4x4f();
     for (var index = first.x; index < end.x; index++) {
-        if thread == 0 { assigned = sequence_of(index + 1, false); }
-        sequence = workgroupUniformLoad(&assigned);
+        if thread == 0 { assigned.sequence = sequence_of(index + 1, false); }
+        sequence = workgroupUniformLoad(&assigned).sequence;
         for (corner.x = first.y; corner.x < end.y; corner.x++) {
             for (corner.y = first.z * ROWS; corner.y < min(end.z * ROWS, sequence.queries); corner.y += ROWS) {
                 for (corner.z = first.w * COLUMNS; corner.z < min(end.w * COLUMNS, sequence.keys); corner.z += COLUMNS) {
