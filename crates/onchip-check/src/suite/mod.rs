@@ -58,6 +58,8 @@ pub struct Suite {
     /// Leaves out the cases of more work than this, for use under an emulator. A case's work is its
     /// multiply-adds, plus 32 for each score and each element.
     pub max_work: Option<usize>,
+    /// Takes the cases in order of their work, and starts no more once this has passed. The first always runs.
+    pub time_limit: Option<Duration>,
     /// Leaves out the backward pass.
     pub forward_only: bool,
     /// How many runs of each `same-bits/` case must agree, if more than the two that every case gets.
@@ -74,8 +76,12 @@ impl Suite {
 
     /// Runs the chosen cases. It is an error only if the device cannot be opened.
     pub fn run(&self, device: DeviceId, tell: &mut dyn FnMut(Event<'_>)) -> Result<Summary> {
+        let start = Instant::now();
         let variants = variant::open(device, &self.device_options, self.family.as_deref())?;
-        let cases = self.cases();
+        let mut cases = self.cases();
+        if self.time_limit.is_some() {
+            cases.sort_by_cached_key(Case::work);
+        }
         if variants.iter().any(|variant| variant.device.location() != Location::Host) {
             self.warm(&cases, &variants, tell);
         }
@@ -88,6 +94,10 @@ impl Suite {
             for (case, expected, trial) in group.par_iter().map(solve).collect::<Vec<_>>() {
                 summary.cases_not_run -= 1;
                 if !self.run_case(case, &trial, expected.as_ref(), &variants, &mut summary, tell) {
+                    return Ok(summary);
+                }
+                if self.time_limit.is_some_and(|limit| start.elapsed() > limit) {
+                    summary.cases_out_of_time = std::mem::take(&mut summary.cases_not_run);
                     return Ok(summary);
                 }
             }

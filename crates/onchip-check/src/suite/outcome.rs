@@ -73,6 +73,8 @@ pub struct Summary {
     pub outcomes: Vec<Outcome>,
     /// The cases that never ran, because a driver error left the device unusable.
     pub cases_not_run: usize,
+    /// The cases that were left when the time limit came.
+    pub cases_out_of_time: usize,
 }
 
 impl Summary {
@@ -124,6 +126,9 @@ impl fmt::Display for Summary {
             writeln!(f, "skipped: {count} passes in {family}: {reason}")?;
         }
         for (family, [passed, failed, skipped]) in self.counts() {
+            if let left @ 1.. = self.cases_out_of_time {
+                writeln!(f, "skipped: the {left} largest cases in {family}: the time limit came")?;
+            }
             writeln!(f, "{family}: {passed} passed, {failed} failed, {skipped} skipped")?;
         }
         if self.cases_not_run > 0 {

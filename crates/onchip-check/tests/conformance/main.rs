@@ -3,6 +3,7 @@
 mod cpu_schedules;
 
 use std::io::Write;
+use std::time::{Duration, UNIX_EPOCH};
 
 use onchip::{Device, DeviceId};
 use onchip_check::{Event, Status, Suite, available};
@@ -45,9 +46,40 @@ fn cuda_conforms() {
     }
 }
 
-#[test]
-fn wgpu_conforms() {
-    if available("wgpu", "the conformance suite on wgpu", Device::wgpu(0)) {
-        conforms(DeviceId::Wgpu(0), &Suite::default());
+/// A software adapter is slow, so `ONCHIP_CHECK_DEADLINE`, in seconds since 1970, can say when to stop.
+fn wgpu_conforms_in(tier: &str) {
+    let (what, opened) = (format!("the conformance suite in wgpu's {tier} tier"), Device::wgpu(0));
+    if !available("wgpu", &what, opened.clone()) {
+        return;
     }
+    if !opened.unwrap().info().families.contains(&tier) {
+        return tell(&format!("skipped: {what}: the adapter lacks it\n"));
+    }
+    let mut suite = Suite::default();
+    suite.family = Some(tier.into());
+    suite.time_limit = std::env::var("ONCHIP_CHECK_DEADLINE").ok().map(|seconds| {
+        let deadline = Duration::from_secs(seconds.parse().expect("ONCHIP_CHECK_DEADLINE"));
+        deadline.saturating_sub(UNIX_EPOCH.elapsed().unwrap())
+    });
+    conforms(DeviceId::Wgpu(0), &suite);
+}
+
+#[test]
+fn wgpu_conforms_in_the_tuned_tier() {
+    wgpu_conforms_in("tuned");
+}
+
+#[test]
+fn wgpu_conforms_in_the_baseline_tier() {
+    wgpu_conforms_in("baseline");
+}
+
+#[test]
+fn a_time_limit_keeps_the_smallest_cases_and_counts_the_rest() {
+    let mut suite = Suite::default();
+    (suite.filters, suite.time_limit) = (vec!["lengths/f32".into()], Some(Duration::ZERO));
+    let summary = suite.run(DeviceId::Cpu, &mut |_| {}).unwrap();
+    assert!(summary.outcomes.iter().all(|outcome| outcome.case == "lengths/f32-d64-q1k1"));
+    assert_eq!((summary.cases_out_of_time, summary.cases_not_run), (25, 0));
+    assert!(summary.to_string().contains("skipped: the 25 largest cases in portable"));
 }
