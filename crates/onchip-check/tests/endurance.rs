@@ -183,6 +183,8 @@ fn cost(device: &Device, calls: usize, call: &dyn Fn() -> Result<usize>) -> (f64
 /// One large call is timed beside as many small ones as are the same work, so a busy machine slows both alike.
 fn ten_times(device: &Device) {
     let unit = if matches!(device.id(), DeviceId::Cuda(_)) { 4096 } else { 192 };
+    // For a large call's further threads and kernels, and for the split keys with which wgpu fills a large GPU.
+    let fixed = if matches!(device.id(), DeviceId::Wgpu(_)) { 12 << 20 } else { 2 << 20 };
     type Work = fn(&Device, &Buffer, &Buffer) -> Result<usize>;
     fn call<'a>(q: &'a Buffer, keys: &'a Buffer) -> Attention<'a> {
         Attention::new(q.view(), keys.view(), keys.view()).causal(true)
@@ -211,11 +213,7 @@ fn ten_times(device: &Device) {
         let (_, small_bytes) = cost(1, &small);
         let ratios = (0..5).map(|_| {
             let ((each, _), (one, bytes)) = (cost(growth, &small), cost(1, &large));
-            // The fixed part is for a large call's further threads and kernels.
-            assert!(
-                bytes < 12 * small_bytes + (2 << 20),
-                "{name}: {small_bytes}, then {bytes} bytes"
-            );
+            assert!(bytes < 12 * small_bytes + fixed, "{name}: {small_bytes}, then {bytes} bytes");
             one / each
         });
         // The next power would make it 10.

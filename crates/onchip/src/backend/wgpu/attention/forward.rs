@@ -100,7 +100,9 @@ pub(crate) fn forward(steps: &mut Steps<'_, '_>, call: &Forward) -> Result<Arc<P
     let part_bytes =
         out.count() / spec.value_dim * Parts::pitch(spec.value_dim) * 4 * windows.len();
     let room = MAX_PART_BYTES.min(steps.kernels.gpu.reach()) / part_bytes;
-    let splits = if spec.batch_invariant { 1 } else { splits(wanted / tiles, sizes.keys, room) };
+    let band = [problem.left, problem.right].map(|side| side.unsigned_abs() as usize);
+    let seen = sizes.keys.min(band[0] + band[1] + tile_rows);
+    let splits = if spec.batch_invariant { 1 } else { splits(wanted / tiles, seen, room) };
     (problem.slices, problem.splits) = (slices as u32, splits as u32);
 
     let lse = call.lse.map(by_token);
@@ -110,9 +112,8 @@ pub(crate) fn forward(steps: &mut Steps<'_, '_>, call: &Forward) -> Result<Arc<P
         && steps.is_writable(&out, part_of(&out, group))
         && lse.is_none_or(|lse| steps.is_compact(&lse, part_of(&lse, group)));
     let parts = (!direct).then(|| Parts::new(steps, &out, splits * windows.len())).transpose()?;
-    let work = tile_rows.max(8)
-        * sizes.keys.div_ceil(splits)
-        * (spec.head_dim + spec.value_dim.min(slice));
+    let work =
+        tile_rows.max(8) * seen.div_ceil(splits) * (spec.head_dim + spec.value_dim.min(slice));
     let grid = Grid::new([tiling.entries, sizes.kv_heads, tiling.tiles, splits * slices], work);
     for (index, window) in windows.iter().enumerate() {
         let mut keys = tiling.keys;
