@@ -19,7 +19,7 @@ fn main() -> Result<()> {
         let loss = (attend(&q)? - &target)?.sqr()?.sum_all()?;
         println!("step {step}: loss {:.2}", loss.to_scalar::<f32>()?);
         if let Some(gradient) = loss.backward()?.get(&q) {
-            q.set(&q.sub(gradient)?)?;
+            q.set(&q.sub(&(gradient * 0.2)?)?)?;
         }
     }
     Ok(())
