@@ -1,5 +1,7 @@
 //! The passes of `backward.cu`, and their candidates.
 
+use std::ops::RangeInclusive;
+
 use onchip_plan::Type;
 
 use super::roles::{GROUP_ROWS, Shape, every_shape, is_plain, ring, shape, tile, widths};
@@ -13,8 +15,8 @@ const SOURCE: Source = Source { name: "hopper_backward", text: include_str!("bac
 /// Addresses and counters. Rows that are queries hold their statistics too.
 const FIXED_REGISTERS: usize = 24;
 
-/// Beyond this, rounding the weights and their gradients together spills.
-const MAX_COLUMNS_FOR_BOTH: usize = 96;
+/// With fewer, two passes are quicker than one. With more, rounding the weights and their gradients together spills.
+const COLUMNS_FOR_BOTH: RangeInclusive<usize> = 32..=96;
 
 /// Which gradients a pass sums.
 #[derive(Clone, Copy)]
@@ -55,13 +57,15 @@ const SHAPES: [Shape; 14] = [
 
 pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let pass = |sums: Sums| {
-        let most = if sums.head && sums.value { MAX_COLUMNS_FOR_BOTH } else { usize::MAX };
-        let build =
-            |shape: Shape| (shape.columns <= most).then(|| candidate(request.spec, sums, shape));
+        let is_both = sums.head && sums.value;
+        let build = |shape: Shape| {
+            (!is_both || COLUMNS_FOR_BOTH.contains(&shape.columns))
+                .then(|| candidate(request.spec, sums, shape))
+        };
         // These two leave no registers for options, or for another pass.
         let suits = |shape: &Shape| match *shape {
             NARROW => is_plain(request.spec) && !sums.key_major,
-            HELD => is_plain(request.spec) && sums.head && sums.value,
+            HELD => is_plain(request.spec) && is_both,
             _ => true,
         };
         let ranked = SHAPES.into_iter().filter(suits);
@@ -71,8 +75,8 @@ pub(super) fn passes(request: &Request<'_>) -> Result<Vec<Pass>> {
     let mut passes = vec![pass(QUERIES)?];
     // Wide heads leave no registers for both sums, so the scores are computed once more.
     match pass(KEYS_AND_VALUES) {
-        Ok(both) if both.tiling.columns >= 32 => passes.push(both),
-        _ => passes.extend([pass(KEYS)?, pass(VALUES)?]),
+        Ok(both) => passes.push(both),
+        Err(_) => passes.extend([pass(KEYS)?, pass(VALUES)?]),
     }
     Ok(passes)
 }
