@@ -87,7 +87,9 @@ struct Codes {
             const u32 strip = min(column + i / UNITS * STRIP, call.results.columns - 1) / u32(STRIP);
             const u32 input = min(depth + i % UNITS * UNIT, call.results.depth - 1);
             const char* codes = row_address(call.weights, 0, strip, 0);
-            const char* terms = codes + all_code_bytes(call.results.depth) + u64(input / GROUP) * TERM_BYTES;
+            // Counted in 16 bytes, the offset fits one register. There is no second to spare.
+            const u32 before = u32(divide_up(call.results.depth, GROUP)) * (CODE_BYTES / 16) + input / GROUP * (TERM_BYTES / 16);
+            const char* terms = codes + u64(before) * 16;
             units[i / UNITS][i % UNITS].load(codes + u64(input / UNIT) * UNIT_BYTES, terms);
             UNROLL for (int half = 0; half < 2; half++) scales[i / UNITS][i % UNITS][half] = scales_of(terms)[lane_row() + 8 * half];
         }
