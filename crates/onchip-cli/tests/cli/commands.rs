@@ -111,3 +111,15 @@ fn ordinary_cases_pass_when_wgpu_must_cut_their_tensors() {
     let words = format!("check --device wgpu --filter {}", cases.join(" --filter "));
     Run::of(Folder::empty().command(&words).env("ONCHIP_WGPU_BINDING_BYTES", "262144")).ok();
 }
+
+/// The variable gives lavapipe subgroups of 4, as it has on Arm. Other drivers ignore it.
+#[test]
+fn an_adapter_with_narrow_subgroups_opens_and_passes() {
+    if !onchip_check::available("wgpu", "narrow subgroups on wgpu", onchip::Device::wgpu(0)) {
+        return;
+    }
+    let cases =
+        ["lengths/f32-d64-q1k1", "layer/norm/rms-f16-in-place-34x576", "layer/matmul/f16-nn-odd"];
+    let words = format!("check --device wgpu --filter {}", cases.join(" --filter "));
+    Run::of(Folder::empty().command(&words).env("LP_NATIVE_VECTOR_WIDTH", "128")).ok();
+}

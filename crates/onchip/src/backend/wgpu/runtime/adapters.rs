@@ -74,7 +74,9 @@ pub(super) fn offer(adapter: &Adapter) -> Offer {
     };
     let needs =
         Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
-    let size = [16, 8].into_iter().find(has_size).filter(|_| features.contains(needs));
+    // With narrower subgroups, lavapipe lists matrices and then refuses to open with them.
+    let sizes = [16, 8].into_iter().filter(|&size| size as usize <= subgroups[1]);
+    let size = sizes.filter(|_| features.contains(needs)).find(has_size);
     Offer {
         class: class(adapter),
         workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,

@@ -64,12 +64,13 @@ impl Gpu {
 
     pub fn open(ordinal: usize, binding_limit: usize) -> Result<Self> {
         let adapter = adapters::get(ordinal)?;
-        let (info, limits) = (adapter.get_info(), adapter.limits());
-        let wanted = Features::SUBGROUP
+        let (info, limits, offer) =
+            (adapter.get_info(), adapter.limits(), adapters::offer(adapter));
+        let mut wanted = Features::SUBGROUP
             | Features::SHADER_F16
-            | Features::EXPERIMENTAL_COOPERATIVE_MATRIX
             | Features::PIPELINE_CACHE
             | Features::TIMESTAMP_QUERY;
+        wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, offer.matrices.is_some());
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("onchip"),
             required_features: wanted & adapter.features(),
@@ -82,7 +83,10 @@ impl Gpu {
         let refusal = |cause: &dyn std::fmt::Display| {
             error!(DeviceUnavailable, "cannot open {}: {cause}; use another device", info.name)
         };
-        let (device, queue) = ready(adapter.request_device(&descriptor))
+        // wgpu panics if a driver refuses what it had offered.
+        let request = || ready(adapter.request_device(&descriptor));
+        let (device, queue) = catch_unwind(AssertUnwindSafe(request))
+            .map_err(|_| refusal(&"its driver refused a feature that it offers"))?
             .ok_or_else(|| refusal(&"it did not answer"))?
             .map_err(|cause| refusal(&cause))?;
 
@@ -100,7 +104,7 @@ impl Gpu {
         let buffer_bytes = 1 << buffer.min(binding_limit.saturating_mul(4)).ilog2();
         Ok(Self {
             ordinal,
-            offer: adapters::offer(adapter),
+            offer,
             info,
             binding_bytes: binding.min(binding_limit).min(buffer_bytes),
             buffer_bytes,
