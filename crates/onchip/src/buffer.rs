@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::backend::Memory;
 use crate::device::Device;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Element, Layout, View, ViewMut};
 
 /// A row-major tensor that owns its memory on a device.
@@ -103,8 +103,7 @@ impl Buffer {
 
     /// Copies all the bytes to the host, once the device's queued work is done.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = with_capacity(self.bytes)?;
-        bytes.resize(self.bytes, 0);
+        let mut bytes = bytemuck::try_zeroed_vec(self.bytes).map_err(no_room_for_a_copy)?;
         self.read_bytes(0, &mut bytes)?;
         Ok(bytes)
     }
@@ -123,7 +122,8 @@ impl Buffer {
 
     fn read_as<T: Element, U>(&self, convert: impl Fn(T) -> U) -> Result<Vec<U>> {
         let bytes = self.to_bytes()?;
-        let mut elements = with_capacity(bytes.len() / size_of::<T>())?;
+        let mut elements = Vec::new();
+        elements.try_reserve_exact(bytes.len() / size_of::<T>()).map_err(no_room_for_a_copy)?;
         elements.extend(
             bytes.chunks_exact(size_of::<T>()).map(|element| convert(T::from_bytes(element))),
         );
@@ -141,15 +141,8 @@ impl Buffer {
     }
 }
 
-fn with_capacity<T>(count: usize) -> Result<Vec<T>> {
-    let mut elements = Vec::new();
-    elements.try_reserve_exact(count).map_err(|_| {
-        error!(
-            OutOfMemory,
-            "no host memory for a copy of the buffer; read it in parts with read_bytes"
-        )
-    })?;
-    Ok(elements)
+fn no_room_for_a_copy<Cause>(_: Cause) -> Error {
+    error!(OutOfMemory, "no host memory for a copy of the buffer; read it in parts with read_bytes")
 }
 
 impl fmt::Debug for Buffer {

@@ -136,6 +136,7 @@ macro_rules! elements {
         }
 
         impl sealed::Plain for $type {
+            #[inline]
             fn from_bytes(bytes: &[u8]) -> Self {
                 bytemuck::pod_read_unaligned(bytes)
             }

@@ -12,12 +12,11 @@ fn layout(format: WeightFormat, shape: [usize; 2]) -> CodeLayout {
 }
 
 pub(in crate::backend::cpu) fn pack(matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
-    let (layout, mut packed) = (layout(matrix.format(), matrix.shape()), Vec::new());
+    let layout = layout(matrix.format(), matrix.shape());
     let bytes = layout.bytes();
-    packed.try_reserve_exact(bytes).map_err(|_| {
+    let mut packed = bytemuck::try_zeroed_vec(bytes).map_err(|()| {
         error!(OutOfMemory, "no host memory for {bytes} bytes of weights; use a smaller matrix")
     })?;
-    packed.resize(bytes, 0);
     layout.pack(&matrix.codes, &matrix.scales, &matrix.zero_points, &mut packed);
     Ok(packed)
 }
