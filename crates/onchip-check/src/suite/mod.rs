@@ -58,7 +58,7 @@ pub struct Suite {
     /// Leaves out the cases of more work than this, for use under an emulator. A case's work is its
     /// multiply-adds, plus 32 for each score and each element.
     pub max_work: Option<usize>,
-    /// Takes the cases in order of their work, and starts no more once this has passed. The first always runs.
+    /// Starts no case but the first once this has passed. Those of `quick` go first, then the rest by their work.
     pub time_limit: Option<Duration>,
     /// Leaves out the backward pass.
     pub forward_only: bool,
@@ -80,7 +80,7 @@ impl Suite {
         let variants = variant::open(device, &self.device_options, self.family.as_deref())?;
         let mut cases = self.cases();
         if self.time_limit.is_some() {
-            cases.sort_by_cached_key(Case::work);
+            cases.sort_by_cached_key(|case| (!case.quick, case.work()));
         }
         if variants.iter().any(|variant| variant.device.location() != Location::Host) {
             self.warm(&cases, &variants, tell);

@@ -127,7 +127,7 @@ impl fmt::Display for Summary {
         }
         for (family, [passed, failed, skipped]) in self.counts() {
             if let left @ 1.. = self.cases_out_of_time {
-                writeln!(f, "skipped: the {left} largest cases in {family}: the time limit came")?;
+                writeln!(f, "skipped: {left} cases in {family}: the time limit came")?;
             }
             writeln!(f, "{family}: {passed} passed, {failed} failed, {skipped} skipped")?;
         }

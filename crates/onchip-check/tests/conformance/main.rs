@@ -2,6 +2,7 @@
 
 mod cpu_schedules;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -75,11 +76,12 @@ fn wgpu_conforms_in_the_baseline_tier() {
 }
 
 #[test]
-fn a_time_limit_keeps_the_smallest_cases_and_counts_the_rest() {
+fn a_time_limit_starts_with_the_quick_cases_and_counts_the_rest() {
     let mut suite = Suite::default();
     (suite.filters, suite.time_limit) = (vec!["lengths/f32".into()], Some(Duration::ZERO));
     let summary = suite.run(DeviceId::Cpu, &mut |_| {}).unwrap();
-    assert!(summary.outcomes.iter().all(|outcome| outcome.case == "lengths/f32-d64-q1k1"));
+    let ran = summary.outcomes.iter().map(|outcome| outcome.case.as_str());
+    assert_eq!(BTreeSet::from_iter(ran), ["lengths/f32-d64-causal-q193k385"].into());
     assert_eq!((summary.cases_out_of_time, summary.cases_not_run), (25, 0));
-    assert!(summary.to_string().contains("skipped: the 25 largest cases in portable"));
+    assert!(summary.to_string().contains("skipped: 25 cases in portable"));
 }
