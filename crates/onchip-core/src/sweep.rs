@@ -1,7 +1,7 @@
 //! The two products of decoding, over several heads of a cache of floats in the order in which it lies.
 //!
 //! A [`Stream`](crate::stream::Stream) takes one head of many keys, so its lines are first gathered in L2.
-//! A sweep takes every head of a few keys before it moves on, so each line comes straight to L1. Those keys
+//! A sweep takes a few keys at a time in the order of memory, so each line comes straight to L1. Those keys
 //! are one from each quarter of the tile, so that the hardware sees four long runs and fetches ahead too.
 #![allow(unsafe_code)]
 #![allow(clippy::needless_range_loop)] // The indices of register tiles are also offsets.
@@ -56,8 +56,10 @@ pub(crate) struct Sweep<'a> {
     keys: usize,
     heads: usize,
     width: usize,
-    /// The group and the head that are asked for while the first are read.
-    lead: (usize, usize),
+    /// Whether all of a head's keys come before the next head's, rather than all of a key's heads before the next key's.
+    by_head: bool,
+    /// The turns by which asking runs ahead of reading.
+    lead: usize,
     cache: PhantomData<&'a [u8]>,
 }
 
@@ -87,16 +89,15 @@ impl Sweep<'_> {
     pub unsafe fn new(
         format: Format,
         [keys, heads, width]: [usize; 3],
-        head_step: isize,
+        (head_step, by_head): (isize, bool),
         find: impl FnOnce(&mut [GroupRows], &mut [GroupRows]),
     ) -> Self {
-        assert!(keys <= STREAMED_KEYS && keys.is_multiple_of(GROUP) && heads > 0);
-        let rows = LEAD >> (width * format.size()).clamp(2 * CACHE_LINE, LEAD).ilog2();
-        let lead = (rows / heads, rows % heads);
+        assert!((1..=STREAMED_KEYS).contains(&keys) && keys.is_multiple_of(GROUP) && heads > 0);
+        let lead = LEAD >> (width * format.size()).clamp(2 * CACHE_LINE, LEAD).ilog2();
         let mut groups = [[core::ptr::null(); GROUP]; 2 * GROUPS];
         let (own, next) = groups.split_at_mut(keys / GROUP);
-        find(own, &mut next[..=lead.0]);
-        Self { format, groups, head_step, keys, heads, width, lead, cache: PhantomData }
+        find(own, &mut next[..if by_head { lead } else { lead.div_ceil(heads) }]);
+        Self { format, groups, head_step, keys, heads, width, by_head, lead, cache: PhantomData }
     }
 
     /// Writes a quad of each head's `scores` for each key: `scale` times its dot products with up to four
@@ -135,21 +136,25 @@ impl Sweep<'_> {
     /// Gives `take` each head of each group.
     #[inline(always)]
     fn for_each(&self, mut take: impl FnMut(Group<'_>)) {
-        let Self { keys, heads, head_step, lead, .. } = *self;
-        let rows = |group: usize, head: usize| HeadRows {
+        let Self { keys, heads, head_step, by_head, lead, .. } = *self;
+        let groups = keys / GROUP;
+        // From a group and a head to the next. After the last come those of the next sweep.
+        let after = |(group, head): (usize, usize)| match by_head {
+            true if group + 1 != groups => (group + 1, head),
+            _ if head + 1 == heads => (group + 1, 0),
+            true => (0, head + 1),
+            false => (group, head + 1),
+        };
+        let rows = |(group, head): (usize, usize)| HeadRows {
             firsts: &self.groups[group % (2 * GROUPS)],
             offset: head as isize * head_step,
         };
-        let (mut index, mut head) = (0, 0);
+        let (mut now, mut ahead) = ((0, 0), (0..lead).fold((0, 0), |place, _| after(place)));
         // In one flat loop, the compiler does not keep more running addresses than it has registers for.
-        while index < keys / GROUP {
-            let wraps = head + lead.1 >= heads;
-            let ahead = rows(
-                index + lead.0 + usize::from(wraps),
-                head + lead.1 - if wraps { heads } else { 0 },
-            );
-            take(Group { first_key: index * GROUP, head, rows: rows(index, head), ahead });
-            (index, head) = if head + 1 == heads { (index + 1, 0) } else { (index, head + 1) };
+        while now.0 < groups {
+            let (first_key, head) = (now.0 * GROUP, now.1);
+            take(Group { first_key, head, rows: rows(now), ahead: rows(ahead) });
+            (now, ahead) = (after(now), after(ahead));
         }
     }
 

@@ -108,13 +108,8 @@ impl<'a> Workspace<'a> {
         for tile in pieces(seen.clone(), tile_keys) {
             let is_plain = plain.start <= tile.start && tile.end <= plain.end;
             if can_sweep && is_plain && tile.len().is_multiple_of(GROUP) {
-                for (kv_head, strip) in heads.clone().step_by(fetched) {
-                    self.sweep(
-                        s,
-                        (sequence, tiling),
-                        strip,
-                        (&tile, &(kv_head..kv_head + fetched)),
-                    );
+                if let Some((_, strip)) = heads.clone().next() {
+                    self.sweep(s, (sequence, tiling), strip, (&tile, &block.kv_heads));
                 }
                 continue;
             }

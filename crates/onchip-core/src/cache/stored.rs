@@ -174,8 +174,10 @@ impl<'a> Kv<'a> {
             next.0.find_groups((next.1, next.2), apart, later);
         };
         let shape = [tokens.len(), heads.len(), self.size];
+        let head_step = self.codes.head_step();
+        let by_head = head_step.unsigned_abs() > self.codes.token_step().unsigned_abs();
         // SAFETY: these tokens and heads exist, and their rows are whole.
-        unsafe { Sweep::new(self.format(), shape, self.codes.head_step(), find) }
+        unsafe { Sweep::new(self.format(), shape, (head_step, by_head), find) }
     }
 
     /// Where one head lies in groups whose tokens are so far `apart`. Rows beyond the last token are guesses.
