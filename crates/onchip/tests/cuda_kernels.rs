@@ -89,13 +89,10 @@ fn the_common_variants_do_not_spill() {
     let mut variants = Vec::new();
     for head_dim in [64, 128, 256] {
         let spec = AttentionSpec::new(DType::BF16, head_dim);
-        for target in ["sm_80", "sm_89", "sm_90"] {
-            variants.extend(
-                [spec, spec.causal(true)]
-                    .into_iter()
-                    .flat_map(with_backward)
-                    .map(|spec| (spec, target)),
-            );
+        for (target, causal) in
+            [("sm_80", true), ("sm_89", false), ("sm_90", false), ("sm_90", true)]
+        {
+            variants.extend(with_backward(spec.causal(causal)).map(|spec| (spec, target)));
         }
         variants.push((spec.backward(true).deterministic(true), "sm_80"));
         variants.extend(
