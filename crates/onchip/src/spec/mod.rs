@@ -26,6 +26,7 @@ pub use kv_file::KvFile;
 pub use memory_plan::{MemoryPlan, MemoryStrategy};
 pub use power::PowerMode;
 pub use progress::Progress;
+pub(crate) use quantized::zeroed_weights;
 pub use quantized::{QuantizedMatrix, WeightFormat};
 pub(crate) use report::KernelInfo;
 pub use report::{Occupancy, Report};

@@ -98,9 +98,9 @@ impl QuantizedMatrix {
             format,
             shape,
             multiplier: 1.0,
-            codes: zeroed(weights)?,
-            scales: zeroed(groups)?,
-            zero_points: zeroed(if format.has_zero_point() { groups } else { 0 })?,
+            codes: zeroed_weights(weights)?,
+            scales: zeroed_weights(groups)?,
+            zero_points: zeroed_weights(if format.has_zero_point() { groups } else { 0 })?,
         })
     }
 
@@ -153,7 +153,7 @@ impl QuantizedMatrix {
 
     /// The weights that the codes stand for, row-major `[N, K]`.
     pub fn dequantize(&self) -> Result<Vec<f32>> {
-        let mut weights = zeroed(self.codes.len())?;
+        let mut weights = zeroed_weights(self.codes.len())?;
         let (length, size) = (self.shape[1].max(1), self.format.group_size());
         let codes = self.codes.chunks(length).flat_map(|row| row.chunks(size));
         let groups = weights.chunks_mut(length).flat_map(|row| row.chunks_mut(size));
@@ -185,11 +185,10 @@ pub(super) fn counts(format: WeightFormat, shape: [usize; 2]) -> Result<[usize; 
     Ok([rows * columns, rows * columns.div_ceil(group)])
 }
 
-fn zeroed<T: Clone + Default>(count: usize) -> Result<Vec<T>> {
-    let mut elements = Vec::new();
-    elements.try_reserve_exact(count).map_err(|_| {
-        error!(OutOfMemory, "no host memory for {count} weights; use a smaller matrix")
-    })?;
-    elements.resize(count, T::default());
-    Ok(elements)
+/// Host memory for a matrix, or for a part of one.
+pub(crate) fn zeroed_weights<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(count).map_err(|()| {
+        let bytes = count.saturating_mul(size_of::<T>());
+        error!(OutOfMemory, "no host memory for {bytes} bytes of weights; use a smaller matrix")
+    })
 }

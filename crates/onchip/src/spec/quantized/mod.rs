@@ -6,3 +6,4 @@ mod matrix;
 
 pub use format::WeightFormat;
 pub use matrix::QuantizedMatrix;
+pub(crate) use matrix::zeroed_weights;

@@ -3,9 +3,9 @@
 
 use onchip_core::layer::{CodeLayout, PackedCodes};
 
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::spec::layer::PackedWeights;
-use crate::spec::{QuantizedMatrix, WeightFormat};
+use crate::spec::{QuantizedMatrix, WeightFormat, zeroed_weights};
 
 fn layout(format: WeightFormat, shape: [usize; 2]) -> CodeLayout {
     CodeLayout::new(shape, format.bits(), format.group_size(), format.has_zero_point())
@@ -13,10 +13,7 @@ fn layout(format: WeightFormat, shape: [usize; 2]) -> CodeLayout {
 
 pub(in crate::backend::cpu) fn pack(matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
     let layout = layout(matrix.format(), matrix.shape());
-    let bytes = layout.bytes();
-    let mut packed = bytemuck::try_zeroed_vec(bytes).map_err(|()| {
-        error!(OutOfMemory, "no host memory for {bytes} bytes of weights; use a smaller matrix")
-    })?;
+    let mut packed = zeroed_weights(layout.bytes())?;
     layout.pack(&matrix.codes, &matrix.scales, &matrix.zero_points, &mut packed);
     Ok(packed)
 }

@@ -8,8 +8,8 @@ use std::num::NonZero;
 
 use half::f16;
 
-use crate::error::{Result, error};
-use crate::spec::{QuantizedMatrix, WeightFormat};
+use crate::error::Result;
+use crate::spec::{QuantizedMatrix, WeightFormat, zeroed_weights};
 
 pub(crate) const STRIP: usize = 16;
 pub(crate) const UNIT: usize = 32;
@@ -67,11 +67,7 @@ pub(crate) fn pack(matrix: &QuantizedMatrix, most_threads: Option<usize>) -> Res
     let strip = strip_bytes(format, inputs);
     // Even with no strips, their address must be one of this allocation's.
     let bytes = HEADER_BYTES + (outputs.div_ceil(STRIP) * strip).max(1);
-    let mut packed = Vec::new();
-    packed.try_reserve_exact(bytes).map_err(|_| {
-        error!(OutOfMemory, "no host memory for {bytes} bytes of weights; use a smaller matrix")
-    })?;
-    packed.resize(bytes, 0);
+    let mut packed = zeroed_weights(bytes)?;
     let (header, strips) = packed.split_at_mut(HEADER_BYTES);
 
     let largest = matrix.scales.iter().map(|scale| scale.to_bits() & 0x7fff).max().unwrap_or(0);

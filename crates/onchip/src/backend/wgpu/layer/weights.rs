@@ -6,8 +6,8 @@
 
 use half::f16;
 
-use crate::error::{Result, error};
-use crate::spec::{QuantizedMatrix, WeightFormat};
+use crate::error::Result;
+use crate::spec::{QuantizedMatrix, WeightFormat, zeroed_weights};
 
 const BLOCK: usize = 32;
 
@@ -39,12 +39,8 @@ fn nibble(column: usize) -> (usize, usize) {
 
 pub(crate) fn pack(matrix: &QuantizedMatrix) -> Result<Vec<u8>> {
     let ([outputs, depth], format) = (matrix.shape(), matrix.format());
-    let (layout, mut packed) = (Layout::new(format, depth), Vec::new());
-    let bytes = outputs.saturating_mul(layout.row_bytes);
-    (packed.try_reserve_exact(bytes)).map_err(|_| {
-        error!(OutOfMemory, "no host memory to pack {bytes} bytes of weights; use a smaller matrix")
-    })?;
-    packed.resize(bytes, 0);
+    let layout = Layout::new(format, depth);
+    let mut packed = zeroed_weights(outputs.saturating_mul(layout.row_bytes))?;
     for (output, row) in packed.chunks_mut(layout.row_bytes.max(1)).enumerate() {
         let (codes, headers) = row.split_at_mut(layout.code_bytes);
         for (column, &code) in matrix.codes[output * depth..][..depth].iter().enumerate() {
