@@ -95,11 +95,15 @@ fn bench_refuses_shapes_that_make_no_sense() {
     run("bench attention --queries 18446744073709551615").refused(&["too large"]);
 }
 
+fn pass_on_wgpu(what: &str, cases: &[&str], (variable, value): (&str, &str)) {
+    if onchip_check::available("wgpu", what, onchip::Device::wgpu(0)) {
+        let words = format!("check --device wgpu --filter {}", cases.join(" --filter "));
+        Run::of(Folder::empty().command(&words).env(variable, value)).ok();
+    }
+}
+
 #[test]
 fn ordinary_cases_pass_when_wgpu_must_cut_their_tensors() {
-    if !onchip_check::available("wgpu", "cutting tensors on wgpu", onchip::Device::wgpu(0)) {
-        return;
-    }
     let cases = [
         "strides/bf16-options-permuted",
         "lengths/bf16-d64-causal-q1100",
@@ -108,18 +112,13 @@ fn ordinary_cases_pass_when_wgpu_must_cut_their_tensors() {
         "serving/append/int8-",
         "layer/matmul/f16-several-tiles",
     ];
-    let words = format!("check --device wgpu --filter {}", cases.join(" --filter "));
-    Run::of(Folder::empty().command(&words).env("ONCHIP_WGPU_BINDING_BYTES", "262144")).ok();
+    pass_on_wgpu("cutting tensors on wgpu", &cases, ("ONCHIP_WGPU_BINDING_BYTES", "262144"));
 }
 
-/// The variable gives lavapipe subgroups of 4, as it has on Arm. Other drivers ignore it.
+/// The variable gives lavapipe subgroups of 4. Other drivers ignore it.
 #[test]
 fn an_adapter_with_narrow_subgroups_opens_and_passes() {
-    if !onchip_check::available("wgpu", "narrow subgroups on wgpu", onchip::Device::wgpu(0)) {
-        return;
-    }
     let cases =
         ["lengths/f32-d64-q1k1", "layer/norm/rms-f16-in-place-34x576", "layer/matmul/f16-nn-odd"];
-    let words = format!("check --device wgpu --filter {}", cases.join(" --filter "));
-    Run::of(Folder::empty().command(&words).env("LP_NATIVE_VECTOR_WIDTH", "128")).ok();
+    pass_on_wgpu("narrow subgroups on wgpu", &cases, ("LP_NATIVE_VECTOR_WIDTH", "128"));
 }
