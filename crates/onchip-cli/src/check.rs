@@ -25,7 +25,7 @@ pub struct Args {
     /// How many seeds to draw random/ cases from, one of each kind from each
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(..=100_000))]
     draws: u32,
-    /// Leave out the cases of more than N million multiply-adds or their worth, for an emulator
+    /// Shorten or leave out the cases of more than N million multiply-adds or their worth, for an emulator
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_work: Option<u32>,
     /// Leave out the backward pass

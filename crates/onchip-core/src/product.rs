@@ -1,13 +1,16 @@
 //! The register-tiled matrix products in which the kernels spend their time.
 //!
-//! Each element is one chain of multiply-adds in order of depth, wherever it lies. It is summed on its
-//! own before it meets the output, so long sums grow in two levels.
+//! Each element gets the same multiply-adds in order of depth, wherever it lies. They are summed on their
+//! own before they meet the output, so long sums grow in two levels.
 #![allow(unsafe_code)]
 
 use crate::lookahead::{CACHE_LINE, Lookahead};
 use crate::simd::Simd;
 use crate::tensor::Rows;
 use crate::tile::Tile;
+
+/// The longest chain that a stored product rounds in one sum. Over a head of 576, one would be too coarse.
+const LONGEST_CHAIN: usize = 256;
 
 /// The sizes of a product. `columns` is rounded up to whole vectors.
 #[derive(Clone, Copy)]
@@ -22,8 +25,8 @@ pub(crate) struct Extent {
 pub(crate) enum Then {
     /// It is multiplied by this and replaces the output.
     Store(f32),
-    /// It is added to the output.
-    Add,
+    /// It is multiplied by this and added to the output.
+    Add(f32),
 }
 
 /// About how many blocks a product is computed in. Each advances the lookahead once.
@@ -52,7 +55,7 @@ pub(crate) fn add_transposed<S: Simd>(
     scales: Option<&[f32]>,
     ahead: &mut Lookahead,
 ) {
-    Product::<true>::run(s, extent, factors, out, (Then::Add, scales), ahead);
+    Product::<true>::run(s, extent, factors, out, (Then::Add(1.0), scales), ahead);
 }
 
 /// A product whose bounds have been checked. Each matrix is its first element and its pitch.
@@ -67,7 +70,6 @@ struct Product<'a, const TRANSPOSED: bool> {
 }
 
 impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
-    #[inline(never)]
     fn run<S: Simd>(
         s: S,
         extent: Extent,
@@ -79,7 +81,7 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
         let Extent { rows, depth, .. } = extent;
         let columns = extent.columns.next_multiple_of(S::LANES);
         assert!(columns <= out.pitch && rows * out.pitch <= out.data.len());
-        let product = Self {
+        let mut product = Self {
             extent,
             a: if !TRANSPOSED { a.checked(rows, depth) } else { a.checked(depth, rows) },
             b: b.checked(depth, columns),
@@ -87,17 +89,33 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
             then,
             scales,
         };
-        let mut column = 0;
+        if !TRANSPOSED && let Then::Store(scale) = then {
+            let mut left = depth;
+            while left > LONGEST_CHAIN {
+                product.extent.depth = LONGEST_CHAIN;
+                product.panels(s, ahead);
+                left -= LONGEST_CHAIN;
+                product.a.0 = product.a.0.wrapping_add(LONGEST_CHAIN);
+                product.b.0 = product.b.0.wrapping_offset(LONGEST_CHAIN as isize * product.b.1);
+                (product.extent.depth, product.then) = (left, Then::Add(scale));
+            }
+        }
+        product.panels(s, ahead);
+    }
+
+    #[inline(never)]
+    fn panels<S: Simd>(&self, s: S, ahead: &mut Lookahead) {
+        let (columns, mut column) = (self.extent.columns.next_multiple_of(S::LANES), 0);
         while column < columns {
             let vectors = (columns - column) / S::LANES;
-            // SAFETY: each panel is no wider than what is left of the columns checked above.
+            // SAFETY: each panel is no wider than what is left of the columns that `run` checked.
             column += unsafe {
                 if const { S::PANEL == 4 } && vectors >= 4 {
-                    product.panel::<S, 4>(s, column, ahead)
+                    self.panel::<S, 4>(s, column, ahead)
                 } else if vectors >= 2 {
-                    product.panel::<S, 2>(s, column, ahead)
+                    self.panel::<S, 2>(s, column, ahead)
                 } else {
-                    product.panel::<S, 1>(s, column, ahead)
+                    self.panel::<S, 1>(s, column, ahead)
                 }
             };
         }
@@ -157,7 +175,7 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
         let mut a = self.a.0.wrapping_offset(row as isize * row_step);
         let mut b = self.b.0.wrapping_add(column);
         let (mut sums, mut depth) = ([[s.zero(); N]; M], self.extent.depth);
-        if let Then::Add = self.then {
+        if let Then::Add(_) = self.then {
             // The output has left L1 since it was last added to.
             for m in 0..M {
                 let out = self.out.0.wrapping_add((row + m) * self.out.1 + column).cast::<u8>();
@@ -214,10 +232,13 @@ impl<'a, const TRANSPOSED: bool> Product<'a, TRANSPOSED> {
             if const { TRANSPOSED } {
                 let scales = self.scales.map_or(&[1.0; 6][..M], |scales| &scales[row..row + M]);
                 finish!(|m, sum, at| s.mul_add(s.read_f32(at), s.splat(scales[m]), sum));
-            } else if let Then::Store(scale) = self.then {
-                finish!(|_, sum, _| s.mul(sum, s.splat(scale)));
             } else {
-                finish!(|_, sum, at| s.add(s.read_f32(at), sum));
+                match self.then {
+                    Then::Store(scale) => finish!(|_, sum, _| s.mul(sum, s.splat(scale))),
+                    Then::Add(scale) => {
+                        finish!(|_, sum, at| s.mul_add(sum, s.splat(scale), s.read_f32(at)))
+                    }
+                }
             }
         }
         M

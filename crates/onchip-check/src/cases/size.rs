@@ -1,6 +1,6 @@
-//! How much work a case is, so that an emulator can leave out the largest.
+//! How much work a case is, and how to make it less for an emulator.
 
-use super::{Case, Kind, LayerRecipe, Lengths, Recipe};
+use super::{BadOffsets, Case, Kind, LayerRecipe, Lengths, Recipe};
 use crate::tensor::four_axes;
 
 /// Making, placing and judging an element, or a score, takes about as long as this many multiply-adds.
@@ -20,6 +20,57 @@ impl Case {
             Kind::WideBatch => usize::MAX,
         }
     }
+
+    /// The case with at most so much work. Attention keeps its options and head sizes, and loses tokens.
+    pub fn within(mut self, most: usize) -> Option<Self> {
+        let whole = self.work();
+        let mut work = whole;
+        while work > most {
+            match &mut self.kind {
+                _ if self.name.contains("huge/") => return None,
+                Kind::Attention(recipe) if !names_positions(recipe) => shorten(recipe),
+                _ => return None,
+            }
+            let before = std::mem::replace(&mut work, self.work());
+            if work == before {
+                return None;
+            }
+        }
+        if work < whole {
+            self.name += "-shortened";
+        }
+        Some(self)
+    }
+}
+
+/// Whether its known answers, or its offsets, hold only at its own size.
+fn names_positions(recipe: &Recipe) -> bool {
+    !recipe.answers.is_empty() || recipe.bad_offsets.is_some_and(|x| x != BadOffsets::Senseless)
+}
+
+/// Takes a quarter off each length. Sequences and heads go only where there are many.
+fn shorten(recipe: &mut Recipe) {
+    let shorter = |length: usize| length - length / 4;
+    let fewer = |count: usize| if count > 9 { shorter(count) } else { count };
+    match &mut recipe.lengths {
+        Lengths::Dense { batch, queries, keys } => {
+            (*batch, *queries, *keys) = (shorter(*batch), shorter(*queries), shorter(*keys));
+        }
+        Lengths::Packed(lengths) => {
+            lengths.truncate(fewer(lengths.len()));
+            lengths.iter_mut().for_each(|x| *x = (shorter(x.0), shorter(x.1)));
+        }
+        Lengths::Cached(cache) => {
+            cache.sequences.truncate(fewer(cache.sequences.len()));
+            for sequence in &mut cache.sequences {
+                (sequence.new, sequence.length) = (shorter(sequence.new), shorter(sequence.length));
+            }
+        }
+    }
+    let (left, right) = recipe.options.window;
+    recipe.options.window = (left.map(shorter), right.map(shorter));
+    let (group, kv_heads) = (recipe.heads.0 / recipe.heads.1, shorter(recipe.heads.1));
+    recipe.heads = (fewer(group) * kv_heads, kv_heads);
 }
 
 fn count(shape: &[usize]) -> usize {

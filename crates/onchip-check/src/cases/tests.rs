@@ -108,3 +108,13 @@ fn the_quick_cases_touch_every_operation_of_a_layer() {
     };
     assert_eq!(quick.filter_map(name).collect::<BTreeSet<_>>().len(), 10);
 }
+
+#[test]
+fn shortened_cases_keep_every_group_and_every_pair_of_options() {
+    let group = |case: &Case| case.name.split('/').next().unwrap().to_owned();
+    let small: Vec<_> = all().into_iter().filter_map(|case| case.within(5_000_000)).collect();
+    assert!(small.iter().all(|case| case.work() <= 5_000_000));
+    let groups = |cases: &[Case]| cases.iter().map(group).collect::<BTreeSet<_>>();
+    assert_eq!(groups(&small), groups(&all()));
+    assert_eq!(small.iter().filter(|case| group(case) == "pairs").count(), pairs::cases().len());
+}

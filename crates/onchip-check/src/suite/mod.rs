@@ -55,8 +55,8 @@ pub struct Suite {
     pub quick: bool,
     /// Each draws one `random/` case of every kind. The default is `0..8`.
     pub seeds: Option<Range<u64>>,
-    /// Leaves out the cases of more work than this, for use under an emulator. A case's work is its
-    /// multiply-adds, plus 32 for each score and each element.
+    /// For an emulator: shortens each attention case to this much work, and leaves out any case that is still
+    /// more. A case's work is its multiply-adds, plus 32 for each score and each element.
     pub max_work: Option<usize>,
     /// Starts no case but the first once this has passed. Those of `quick` go first, then the rest by their work.
     pub time_limit: Option<Duration>,
@@ -109,9 +109,9 @@ impl Suite {
         let named = |case: &Case| self.filters.iter().any(|text| case.name.contains(text));
         let chosen =
             |case: &Case| (case.quick || !self.quick) && (self.filters.is_empty() || named(case));
-        let is_small = |case: &Case| self.max_work.is_none_or(|most| case.work() <= most);
+        let fit = |case: Case| case.within(self.max_work.unwrap_or(usize::MAX));
         let drawn = cases::drawn(self.seeds.clone().unwrap_or(USUAL_SEEDS));
-        cases::all().into_iter().chain(drawn).filter(chosen).filter(is_small).collect()
+        cases::all().into_iter().chain(drawn).filter(chosen).filter_map(fit).collect()
     }
 
     fn settings(&self, case: &Case) -> Settings {

@@ -40,6 +40,14 @@ fn the_cpu_passes_more_random_cases() {
     conforms(DeviceId::Cpu, &suite);
 }
 
+/// Over few keys, no averaging hides the rounding of a long dot product.
+#[test]
+fn the_cpu_passes_every_head_size_over_a_few_keys() {
+    let mut suite = Suite::default();
+    (suite.filters, suite.max_work) = (vec!["head-size/".into()], Some(2_000_000));
+    conforms(DeviceId::Cpu, &suite);
+}
+
 #[test]
 fn cuda_conforms() {
     if available("cuda", "the conformance suite on CUDA", Device::cuda(0)) {

@@ -111,9 +111,9 @@ impl<'a> Workspace<'a> {
             let ahead = &mut scores.scorer.ahead;
             let per_key = |columns| Extent { rows: keys, columns, depth: strip.len };
             let (d_out, d_v) = (self.d_out.rows_from(strip.offset), &mut self.d_v.below(first_key));
-            multiply(s, per_key(value_dim), (weights, d_out), d_v, Then::Add, ahead);
+            multiply(s, per_key(value_dim), (weights, d_out), d_v, Then::Add(1.0), ahead);
             let (q, d_k) = (self.q.rows_from(strip.offset), &mut self.d_k.below(first_key));
-            multiply(s, per_key(head_dim), (gradients, q), d_k, Then::Add, ahead);
+            multiply(s, per_key(head_dim), (gradients, q), d_k, Then::Add(1.0), ahead);
             let k = scores.scorer.k.copied(s, &sequence.k, &visit);
             let per_query = Extent { rows: strip.len, columns: head_dim, depth: keys };
             add_transposed(

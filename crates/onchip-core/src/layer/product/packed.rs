@@ -68,7 +68,7 @@ impl Part<'_, '_> {
                 let mut ahead =
                     Lookahead::new(next, Run::EMPTY, product::blocks::<S>(rows, strip.len()));
                 let extent = Extent { rows, columns: strip.len(), depth: inputs.len() };
-                let then = if start == 0 { Then::Store(1.0) } else { Then::Add };
+                let then = if start == 0 { Then::Store(1.0) } else { Then::Add(1.0) };
                 let sums = &mut sums.below(index * rows);
                 product::multiply(
                     s,
