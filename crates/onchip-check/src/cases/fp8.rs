@@ -30,6 +30,28 @@ fn narrow_sums(problem: &mut Problem) {
     problem.serving.iter_mut().flat_map(|x| &mut x.factors[2]).for_each(|factor| factor.fill(4.0));
 }
 
+/// Blocks are met last first. Each of these keys outweighs all met before it, from another place in its block.
+fn late_peaks(problem: &mut Problem) {
+    problem.q.edit(|[.., column], old| if column < 4 { 448.0 } else { old });
+    problem.k.edit(|[_, key, _, column], old| match (column, key) {
+        (0..4, 700) => 64.0,
+        (0..4, 385) => 192.0,
+        (0..4, 190) => 448.0,
+        (0..4, _) => 0.0,
+        _ => old,
+    });
+}
+
+/// No score is near 0, and they fall along the keys.
+fn negative_scores(problem: &mut Problem) {
+    problem.q.edit(|[.., column], old| if column < 4 { 448.0 } else { old });
+    problem.k.edit(|[_, key, _, column], old| match column {
+        0 => -(key as f32) / 2.0,
+        1..4 => -448.0,
+        _ => old,
+    });
+}
+
 pub(super) fn cases() -> Vec<Case> {
     let full = |sequences: &[_]| fp8(BF16, 128, sequences).causal(false);
     let causal = |sequences: &[_]| fp8(BF16, 128, sequences);
@@ -42,6 +64,8 @@ pub(super) fn cases() -> Vec<Case> {
         ("d128-q129k1", full(&[(129, 1)])),
         ("d128-no-keys", full(&[(40, 0)])),
         ("d128-long", full(&[(140, 2300)])),
+        ("d128-late-peaks", full(&[(70, 900)]).edit(late_peaks)),
+        ("d128-negative-scores", full(&[(70, 800)]).edit(negative_scores)),
         ("d128-no-factors", factors([None; 3])),
         (
             "d128-broadcast-factors",
