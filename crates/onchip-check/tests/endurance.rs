@@ -119,8 +119,8 @@ fn resident_bytes() -> Option<usize> {
 }
 
 fn many_calls(device: &Device) {
-    // wgpu takes a hundred times as long over a call, and the heap is counted to the byte.
-    let rounds = if matches!(device.id(), DeviceId::Wgpu(_)) { 10 } else { 1000 };
+    // A software adapter takes a hundred times as long over a call, and the heap is counted to the byte.
+    let rounds = if device.info().architecture.ends_with("software") { 10 } else { 1000 };
     let [x, w, weight] = [&[1, 1, 1, 16][..], &[16, 16], &[16]].map(|x| upload(device, F32, x, 0));
     let [x, w, weight] = [&x, &w, &weight].map(Buffer::view);
     let mut out = Buffer::zeros(device, F32, &[1, 1, 1, 16]).unwrap();

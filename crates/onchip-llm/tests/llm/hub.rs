@@ -6,7 +6,7 @@ use onchip_llm::{Hub, Progress, Result};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::mock_hub::MockHub;
+use crate::mock_hub::{MockHub, sha256};
 use crate::support::*;
 
 const NAME: &str = "owner/name";
@@ -147,4 +147,21 @@ fn bad_names_and_bad_answers_are_refused() {
     server.state().is_silent = true;
     assert_refused(fetch(&hub.timeout(Duration::from_millis(100))), &["cannot reach", "timeout"]);
     assert_eq!(cache.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn fuzzing_what_the_hub_tells_of_the_weights_gives_them_whole_or_an_error() {
+    let (server, weights) = (MockHub::new(tiny()), tiny().remove(WEIGHTS).unwrap());
+    let (commit, hash, size) = ("a".repeat(40), sha256(&weights), weights.len());
+    let samples = [
+        format!("200 OK\r\netag: W/\"{hash}\"\r\ncontent-length: {size}"),
+        format!("302 Found\r\nx-linked-etag: \"{hash}\"\r\nx-linked-size: {size}"),
+    ]
+    .map(|own| format!("HTTP/1.1 {own}\r\nx-repo-commit: {commit}\r\nconnection: close\r\n\r\n"));
+    onchip_check::fuzz(&samples, 60, |answer| {
+        server.state().weights_head = Some(answer.into());
+        let cache = TempDir::new().unwrap();
+        let folder = fetch(&Hub::new(&server.url, cache.path()));
+        folder.map(|folder| assert_whole(Ok(folder))).is_ok()
+    });
 }

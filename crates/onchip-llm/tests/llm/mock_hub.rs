@@ -18,6 +18,8 @@ pub struct State {
     pub cut_at: Option<usize>,
     pub ignores_ranges: bool,
     pub spoils_weights: bool,
+    /// The whole answer to a HEAD request for the weights.
+    pub weights_head: Option<Vec<u8>>,
     /// Sends requests for weights on to this URL, as the real one does.
     pub storage: Option<String>,
     /// The head of each request, in lower case.
@@ -62,6 +64,11 @@ impl MockHub {
     }
 }
 
+pub fn sha256(bytes: &[u8]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 fn read_head(stream: &TcpStream) -> String {
     let lines =
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
@@ -83,10 +90,15 @@ impl State {
             return head(self.status.unwrap_or(404), "", 0);
         };
 
-        let digest = ring::digest::digest(&ring::digest::SHA256, file);
-        let hash: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let hash = sha256(file);
         let commit = format!("x-repo-commit: {}\r\n", self.commit);
         let is_weights = name.ends_with(".safetensors");
+        if let Some(answer) = &self.weights_head
+            && is_weights
+            && request.starts_with("head")
+        {
+            return answer.clone();
+        }
         if let Some(storage) = self.storage.as_ref().filter(|_| is_weights) {
             let linked = format!("x-linked-etag: \"{hash}\"\r\nx-linked-size: {}\r\n", file.len());
             return head(302, &format!("{commit}{linked}location: {storage}{path}\r\n"), 0);
