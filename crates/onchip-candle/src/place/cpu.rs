@@ -65,15 +65,13 @@ impl Place for Cpu {
     }
 }
 
-fn filled<T: Element + WithDType + Default>(
+fn filled<T: Element + WithDType + bytemuck::Zeroable>(
     count: usize,
     fill: impl FnOnce(ViewMut<'_>) -> Result<()>,
 ) -> Result<CpuStorage> {
-    let mut data = Vec::new();
-    if data.try_reserve_exact(count).is_err() {
+    let Ok(mut data) = bytemuck::try_zeroed_vec::<T>(count) else {
         bail!("there is no memory for a result of {count} elements; use smaller tensors");
-    }
-    data.resize(count, T::default());
+    };
     fill(ViewMut::new(&mut data, &[count]).map_err(Error::wrap)?)?;
     Ok(T::to_cpu_storage_owned(data))
 }

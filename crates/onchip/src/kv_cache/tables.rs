@@ -24,11 +24,9 @@ impl Tables {
     pub fn new(device: &Device, rows: usize, width: usize) -> Result<Self> {
         let entries = rows.saturating_mul(width + 2).saturating_add(1);
         let buffer = Buffer::zeros(device, DType::I32, &[entries])?;
-        let mut mirror = Vec::new();
-        mirror.try_reserve_exact(entries).map_err(|_| {
+        let mirror = bytemuck::try_zeroed_vec(entries).map_err(|()| {
             error!(OutOfMemory, "no host memory for a page table of {rows} by {width}; give the cache a smaller max_length")
         })?;
-        mirror.resize(entries, 0);
         Ok(Self { rows, width, buffer, mirror, unsent: Vec::new() })
     }
 
