@@ -1,5 +1,5 @@
-//! Runs the smaller cases on the CPU. It needs far less built than `onchip check`, which suits a board or an
-//! emulator.
+//! Runs the cases on the CPU, shortened. It needs far less built than `onchip check`, which suits a board or
+//! an emulator.
 //!
 //! `cargo run -p onchip-check --example small_cases -- MAX_WORK|all [FILTER...]`, with the work in millions.
 

@@ -110,11 +110,11 @@ fn the_quick_cases_touch_every_operation_of_a_layer() {
 }
 
 #[test]
-fn shortened_cases_keep_every_group_and_every_pair_of_options() {
+fn shortened_cases_keep_every_pair_of_options_and_every_group_but_the_huge() {
     let group = |case: &Case| case.name.split('/').next().unwrap().to_owned();
-    let small: Vec<_> = all().into_iter().filter_map(|case| case.within(5_000_000)).collect();
-    assert!(small.iter().all(|case| case.work() <= 5_000_000));
+    let small: Vec<_> = all().into_iter().filter_map(|case| case.within(4_000_000)).collect();
+    assert!(small.iter().all(|case| case.work() <= 4_000_000));
     let groups = |cases: &[Case]| cases.iter().map(group).collect::<BTreeSet<_>>();
-    assert_eq!(groups(&small), groups(&all()));
+    assert!(groups(&all()).difference(&groups(&small)).eq(["huge"]));
     assert_eq!(small.iter().filter(|case| group(case) == "pairs").count(), pairs::cases().len());
 }
