@@ -34,6 +34,7 @@ mod dropout;
 mod integers;
 mod kernels;
 pub mod layer;
+mod level;
 mod lookahead;
 mod math;
 mod product;

@@ -1,7 +1,7 @@
 //! The two products of decoding, over several heads of a cache of floats in the order in which it lies.
 //!
 //! A [`Stream`](crate::stream::Stream) takes one head of many keys, so its lines are first gathered in L2.
-//! A sweep takes a few keys at a time in the order of memory, so each line comes straight to L1. Those keys
+//! A sweep takes a few keys at a time in the order of memory, and asks for each line just before. Those keys
 //! are one from each quarter of the tile, so that the hardware sees four long runs and fetches ahead too.
 #![allow(unsafe_code)]
 #![allow(clippy::needless_range_loop)] // The indices of register tiles are also offsets.
@@ -10,16 +10,15 @@ use core::marker::PhantomData;
 
 use crate::Format;
 use crate::cache::codec::{Codec, with_codec};
+use crate::level::Level;
 use crate::lookahead::{CACHE_LINE, STREAMS};
 use crate::simd::{QUAD, Simd};
 use crate::stream::{STREAMED_KEYS, is_streamed, panel, quads_of};
 
 /// The keys that are read side by side. Scores and weights are kept group after group, not in the keys' order.
 pub(crate) const GROUP: usize = STREAMS;
-/// The most groups in a sweep. It looks ahead by fewer.
+/// The most groups in a sweep. It looks ahead by no more.
 const GROUPS: usize = STREAMED_KEYS / GROUP;
-/// How many bytes ahead each key of a group is asked for. More would push lines out of L1 unread.
-const LEAD: usize = 1024;
 
 /// Where one head of each key of a group lies.
 pub(crate) type GroupRows = [*const u8; GROUP];
@@ -60,6 +59,7 @@ pub(crate) struct Sweep<'a> {
     by_head: bool,
     /// The turns by which asking runs ahead of reading.
     lead: usize,
+    level: Level,
     cache: PhantomData<&'a [u8]>,
 }
 
@@ -93,11 +93,25 @@ impl Sweep<'_> {
         find: impl FnOnce(&mut [GroupRows], &mut [GroupRows]),
     ) -> Self {
         assert!((1..=STREAMED_KEYS).contains(&keys) && keys.is_multiple_of(GROUP) && heads > 0);
-        let lead = LEAD >> (width * format.size()).clamp(2 * CACHE_LINE, LEAD).ilog2();
+        let level = Level::for_runs();
+        // How far ahead each key of a group is asked for. More would push lines out of L1 unread.
+        let bytes: usize = if level == Level::L1 { 1024 } else { 2048 };
+        let lead = bytes >> (width * format.size()).clamp(2 * CACHE_LINE, bytes).ilog2();
         let mut groups = [[core::ptr::null(); GROUP]; 2 * GROUPS];
         let (own, next) = groups.split_at_mut(keys / GROUP);
         find(own, &mut next[..if by_head { lead } else { lead.div_ceil(heads) }]);
-        Self { format, groups, head_step, keys, heads, width, by_head, lead, cache: PhantomData }
+        Self {
+            format,
+            groups,
+            head_step,
+            keys,
+            heads,
+            width,
+            by_head,
+            lead,
+            level,
+            cache: PhantomData,
+        }
     }
 
     /// Writes a quad of each head's `scores` for each key: `scale` times its dot products with up to four
@@ -136,7 +150,7 @@ impl Sweep<'_> {
     /// Gives `take` each head of each group.
     #[inline(always)]
     fn for_each(&self, mut take: impl FnMut(Group<'_>)) {
-        let Self { keys, heads, head_step, by_head, lead, .. } = *self;
+        let Self { keys, heads, head_step, by_head, lead, level, .. } = *self;
         let groups = keys / GROUP;
         // From a group and a head to the next. After the last come those of the next sweep.
         let after = |(group, head): (usize, usize)| match by_head {
@@ -153,7 +167,7 @@ impl Sweep<'_> {
         // In one flat loop, the compiler does not keep more running addresses than it has registers for.
         while now.0 < groups {
             let (first_key, head) = (now.0 * GROUP, now.1);
-            take(Group { first_key, head, rows: rows(now), ahead: rows(ahead) });
+            take(Group { first_key, head, rows: rows(now), ahead: rows(ahead), level });
             (now, ahead) = (after(now), after(ahead));
         }
     }
@@ -249,6 +263,7 @@ struct Group<'a> {
     /// The rows to read, and those to ask for.
     rows: HeadRows<'a>,
     ahead: HeadRows<'a>,
+    level: Level,
 }
 
 impl Group<'_> {
@@ -286,7 +301,9 @@ impl Group<'_> {
             // SAFETY: every vector lies within the width, or within the scores.
             unsafe {
                 for _ in 0..width / line {
-                    (0..together).for_each(|k| s.prefetch_near(self.ahead.at(first + k, byte)));
+                    for k in 0..together {
+                        self.level.prefetch(s, self.ahead.at(first + k, byte));
+                    }
                     for _ in 0..line / S::LANES {
                         multiply!();
                     }
@@ -327,7 +344,7 @@ impl Group<'_> {
             }
             for key in 0..GROUP {
                 for line in 0..(vectors * S::LANES * C::FORMAT.size()).div_ceil(CACHE_LINE) {
-                    s.prefetch_near(self.ahead.at(key, byte + line * CACHE_LINE));
+                    self.level.prefetch(s, self.ahead.at(key, byte + line * CACHE_LINE));
                 }
                 for n in 0..vectors {
                     let value = C::read(s, self.rows.at(key, byte), n * S::LANES, [s.zero(); 2]);

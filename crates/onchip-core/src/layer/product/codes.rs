@@ -10,6 +10,7 @@ use core::ops::Range;
 use half::f16;
 
 use super::AHEAD;
+use crate::level::Level;
 use crate::lookahead::{Run, STREAMS};
 use crate::simd::codes::{Bits, WORDS};
 
@@ -180,6 +181,7 @@ impl<'a> PackedCodes<'a> {
         let (panels, panel_bytes) =
             (outputs.start / PANEL..outputs.end.div_ceil(PANEL), layout.panel_bytes());
         let (apart, has_zero_points) = (panels.len().div_ceil(STREAMS), layout.zero_points);
+        let level = Level::for_runs();
         for first in panels.start..panels.start + apart {
             let start = self.bytes.as_ptr().wrapping_add(first * panel_bytes);
             for block in blocks.clone() {
@@ -188,7 +190,7 @@ impl<'a> PackedCodes<'a> {
                     (start.wrapping_add(header), start.wrapping_add(words));
                 let mut output = first * PANEL;
                 while output < outputs.end {
-                    take(Block { header, words, has_zero_points }, block, output);
+                    take(Block { header, words, has_zero_points, level }, block, output);
                     header = header.wrapping_add(apart * panel_bytes);
                     words = words.wrapping_add(apart * panel_bytes);
                     output += apart * PANEL;
@@ -214,6 +216,7 @@ pub(super) struct Block<const BITS: usize> {
     header: *const u8,
     words: *const u8,
     has_zero_points: bool,
+    level: Level,
 }
 
 impl<const BITS: usize> Block<BITS> {
@@ -247,7 +250,7 @@ impl<const BITS: usize> Block<BITS> {
     #[inline(always)]
     pub fn prefetch<S: Bits>(&self, s: S) {
         for line in 0..=BITS {
-            s.prefetch_near(self.words.wrapping_add(AHEAD + line * LINE));
+            self.level.prefetch(s, self.words.wrapping_add(AHEAD + line * LINE));
         }
     }
 }

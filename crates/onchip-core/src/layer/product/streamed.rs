@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::{AHEAD, Blocking, CodeLayout, Matrix, Part, RightFactor};
 use crate::layer::piece::{self, cut};
+use crate::level::Level;
 use crate::simd::MAX_LANES;
 use crate::simd::codes::Bits;
 use crate::tensor::{Element, Format, Tensor, read_vector};
@@ -68,7 +69,7 @@ fn multiply<S: Bits, E: Element>(
     columns: Range<usize>,
     sums: &mut Tile<'_>,
 ) {
-    let depth = right.shape()[0];
+    let (depth, level) = (right.shape()[0], Level::for_runs());
     s.enter(
         #[inline(always)]
         || match right.is_transposed {
@@ -84,6 +85,7 @@ fn multiply<S: Bits, E: Element>(
                         let (x, mut dots) = (x.row(row), [s.zero(); LINES]);
                         lines.for_each(
                             s,
+                            level,
                             #[inline(always)]
                             |at, vectors| {
                                 let x = s.load(x, at);
@@ -109,6 +111,7 @@ fn multiply<S: Bits, E: Element>(
                         let x = [s.splat(x[0]), s.splat(x[1]), s.splat(x[2]), s.splat(x[3])];
                         lines.for_each(
                             s,
+                            level,
                             #[inline(always)]
                             |at, vectors| {
                                 let mut sum = s.mul(x[0], vectors[0]);
@@ -170,11 +173,18 @@ impl<E: Element> Lines<E> {
 
     /// Gives `take` a vector of each line at a time, with where it starts.
     #[inline(always)]
-    fn for_each<S: Bits>(&self, s: S, mut take: impl FnMut(usize, [S::Vector; LINES])) {
+    fn for_each<S: Bits>(
+        &self,
+        s: S,
+        level: Level,
+        mut take: impl FnMut(usize, [S::Vector; LINES]),
+    ) {
         let mut vectors = [s.zero(); LINES];
         for at in s.steps(self.whole) {
+            for first in self.firsts {
+                level.prefetch(s, first.wrapping_add(at).wrapping_byte_offset(self.ahead).cast());
+            }
             for (vector, first) in vectors.iter_mut().zip(self.firsts) {
-                s.prefetch_near(first.wrapping_add(at).wrapping_byte_offset(self.ahead).cast());
                 // SAFETY: `address` has checked these elements, which have no gaps.
                 *vector = unsafe { read_vector(s, first.add(at)) };
             }
