@@ -1,8 +1,8 @@
 //! The two products of decoding, over several heads of a cache of floats in the order in which it lies.
 //!
 //! A [`Stream`](crate::stream::Stream) takes one head of many keys, so its lines are first gathered in L2.
-//! A sweep takes a few keys at a time in the order of memory, and asks for each line just before. Those keys
-//! are one from each quarter of the tile, so that the hardware sees four long runs and fetches ahead too.
+//! A sweep takes a few keys at a time in the order of memory, so it asks for each line only a little ahead.
+//! Those keys are one from each quarter of the tile, so that the hardware sees four long runs and fetches too.
 #![allow(unsafe_code)]
 #![allow(clippy::needless_range_loop)] // The indices of register tiles are also offsets.
 
@@ -94,7 +94,7 @@ impl Sweep<'_> {
     ) -> Self {
         assert!((1..=STREAMED_KEYS).contains(&keys) && keys.is_multiple_of(GROUP) && heads > 0);
         let level = Level::for_runs();
-        // How far ahead each key of a group is asked for. More would push lines out of L1 unread.
+        // How far ahead each key of a group is asked for. In L1, more would push lines out unread.
         let bytes: usize = if level == Level::L1 { 1024 } else { 2048 };
         let lead = bytes >> (width * format.size()).clamp(2 * CACHE_LINE, bytes).ilog2();
         let mut groups = [[core::ptr::null(); GROUP]; 2 * GROUPS];
