@@ -118,3 +118,10 @@ fn shortened_cases_keep_every_pair_of_options_and_every_group_but_the_huge() {
     assert!(groups(&all()).difference(&groups(&small)).eq(["huge"]));
     assert_eq!(small.iter().filter(|case| group(case) == "pairs").count(), pairs::cases().len());
 }
+
+#[test]
+fn a_shortened_case_is_found_by_the_name_that_is_listed() {
+    let suite = crate::Suite { max_work: Some(1_000_000), ..Default::default() };
+    let name = suite.case_names().into_iter().find(|name| name.ends_with("-shortened")).unwrap();
+    assert_eq!(crate::Suite { filters: vec![name.clone()], ..suite }.case_names(), [name]);
+}

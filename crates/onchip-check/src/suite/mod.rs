@@ -111,7 +111,7 @@ impl Suite {
             |case: &Case| (case.quick || !self.quick) && (self.filters.is_empty() || named(case));
         let fit = |case: Case| case.within(self.max_work.unwrap_or(usize::MAX));
         let drawn = cases::drawn(self.seeds.clone().unwrap_or(USUAL_SEEDS));
-        cases::all().into_iter().chain(drawn).filter(chosen).filter_map(fit).collect()
+        cases::all().into_iter().chain(drawn).filter_map(fit).filter(chosen).collect()
     }
 
     fn settings(&self, case: &Case) -> Settings {
