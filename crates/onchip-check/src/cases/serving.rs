@@ -11,10 +11,11 @@ use crate::problem::Problem;
 /// Lengths of 0, and on and beside the edges of pages and tiles.
 const RAGGED: [usize; 9] = [333, 0, 1, 15, 16, 17, 64, 129, 512];
 
-const QUICK: [&str; 8] = [
+const QUICK: [&str; 9] = [
     "pages/bf16-1",
     "pages/bf16-rows",
     "split/bf16-ragged",
+    "few-splits/bf16-5",
     "chunks/bf16-packed",
     "formats/int4-bf16",
     "head-size/int8-f16-d100v100",
@@ -27,6 +28,7 @@ pub(super) fn cases() -> Vec<Case> {
         ("pages", pages()),
         ("tokens", tokens()),
         ("split", split()),
+        ("few-splits", few_splits()),
         ("chunks", chunks()),
         ("formats", formats()),
         ("head-size", head_sizes()),
@@ -172,6 +174,31 @@ fn split() -> Vec<Named> {
     }
     cases.push(("bf16-q16".into(), bf16().heads(4, 1).sequences(&[(16, 8200)])));
     cases
+}
+
+/// Short enough for a GPU to join the splits on chip. A split is worth 256 keys, so a last one has a single key.
+fn few_splits() -> Vec<Named> {
+    let split = |recipe: Recipe, count: usize, new| {
+        let lengths = [256 * count, 256 * count - 255, 0, 70];
+        recipe.sequences(&each(new, &lengths)).cache(|cache| cache.spare = 0)
+    };
+    let of_count = |count: usize| {
+        let recipe = split(bf16().heads(4, 1), count, 1 + count % 4);
+        (format!("bf16-{count}"), recipe.with(|x| x.sinks = (count % 2 == 1).then_some(F32)))
+    };
+    let int4 = Recipe::cached(BF16, KvFormat::Int4, 128, &[]).cache(|cache| {
+        cache.factors = [None, Some([false, true]), Some([true, true])];
+    });
+    let wide = Recipe::cached(BF16, KvFormat::BF16, 576, &[]).heads(7, 1).with(|x| x.dims.1 = 512);
+    let nan_key = split(bf16(), 3, 1)
+        .layout(Layout::Rows)
+        .edit(|p| p.k.edit(|at, old| if at == [0, 300, 1, 5] { f32::NAN } else { old }));
+    let others = [
+        ("int4-factors", split(int4, 3, 2)),
+        ("bf16-d576v512", split(wide, 3, 1)),
+        ("bf16-nan-key", nan_key),
+    ];
+    (2..=8).map(of_count).chain(others.map(|(name, recipe)| (name.into(), recipe))).collect()
 }
 
 fn chunks() -> Vec<Named> {

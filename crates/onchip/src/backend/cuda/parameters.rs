@@ -309,29 +309,50 @@ shared_structs! {
         rotated: i32,
     }
 
+    /// All that a block needs to ask for its first pages. It lies together because a block waits about
+    /// 100 clocks for each 64 bytes of parameters that it touches, one after the other.
+    #[repr(align(64))]
+    struct CacheStart {
+        /// The splits if they are one cluster, or else 1.
+        cluster: Divisor,
+        tiles_per_group: Divisor,
+        kv_heads: Divisor,
+        /// The splits if they are not.
+        lone_splits: Divisor,
+        /// Unless they are ragged.
+        tiles_per_sequence: Divisor,
+        is_ragged: i32,
+        /// Without a table, a zero.
+        table: Pointer<u8>,
+        table_stride: i64,
+        lengths: Pointer<u8>,
+        length_stride: i64,
+        batch: i32,
+        queries: i32,
+        keys: i32,
+        group: i32,
+        heads_per_tile: i32,
+        tokens_per_tile: i32,
+        /// The base-2 logarithms of the page size, and of the keys that a split is worth.
+        page_shift: i32,
+        split_shift: i32,
+    }
+
     struct CacheAttention {
+        start: CacheStart,
         q: Strided,
         k: CacheTensor,
         v: CacheTensor,
-        pages: Pages,
+        is_paged: i32,
+        page_count: i32,
+        /// The inverse of `heads_per_tile` in 16 bits of fraction, rounded up.
+        tokens_per_row: i32,
+        aligned_queries: i32,
+        evicts_first: i32,
         problem: Problem,
         schedule: Schedule,
         outputs: CacheOutputs,
         factors: [Strided; 3],
-        heads_per_tile: i32,
-        tokens_per_tile: i32,
-        /// The inverse of `heads_per_tile` in 16 bits of fraction, rounded up.
-        tokens_per_row: i32,
-        tiles_per_group: Divisor,
-        kv_heads: Divisor,
-        splits: Divisor,
-        /// Unless they are ragged.
-        tiles_per_sequence: Divisor,
-        /// The base-2 logarithm of the keys that a split is worth.
-        split_shift: i32,
-        aligned_queries: i32,
-        evicts_first: i32,
-        zero: Pointer<i32>,
     }
 
     /// Apart, since large parameters make a launch slower.

@@ -21,11 +21,20 @@ pub(crate) enum Job {
     /// The same, adding to f32 sums of d_q that are `width` wide.
     MmaAddingQueries { width: usize },
     /// Blocks that split the keys of each tile and each slice of the values.
-    Cache { slices: usize },
+    Cache(CacheJob),
     /// A block for each tile of FP8 values, which become `width` wide.
     TransposeValues { width: usize },
     /// A block for each tile of the bias. It runs only when that gradient is asked for.
     BiasGradient,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CacheJob {
+    pub slices: usize,
+    /// Whether a tile's splits can be a cluster, which joins their results by itself.
+    pub clusters: bool,
+    /// Whether a block reads faster than its share of the card's memory can deliver.
+    pub outruns_memory: bool,
 }
 
 /// `rows` stay on chip while blocks of `columns` stream past.
@@ -174,7 +183,7 @@ impl Request<'_> {
 
     fn program(&self, candidate: Candidate, plan: Plan) -> Program {
         let Candidate { source, tiling, block, .. } = candidate;
-        let over_cache = matches!(candidate.job, Job::Cache { .. });
+        let over_cache = matches!(candidate.job, Job::Cache(_));
         let declarations = spec_declarations(self.spec, candidate.declarations)
             .flag("DEFERRED", defers_scale(self.spec) && !over_cache)
             .flag("FP8_PRODUCTS", self.spec.fp8_queries && !over_cache)

@@ -22,10 +22,12 @@ macro_rules! headers {
 const HEADERS: &[(&str, &str)] = &headers![
     "cache" / "assignment.cuh",
     "cache" / "formats.cuh",
+    "cache" / "joining.cuh",
     "cache" / "partials.cuh",
     "cache" / "places.cuh",
     "cache" / "queries.cuh",
     "cache" / "stages.cuh",
+    "cache" / "stream.cuh",
     "common" / "base.cuh",
     "common" / "dropout.cuh",
     "common" / "fragment.cuh",

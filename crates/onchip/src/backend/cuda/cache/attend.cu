@@ -2,9 +2,9 @@
 //
 // With few rows, TEAMS of warps take turns at the keys, and the keys are split between blocks as well. A call can
 // be as short as a few waits for memory, so little is done before the first keys are asked for or after the last.
-#include "partials.cuh"
+#include "joining.cuh"
 #include "queries.cuh"
-#include "softmax.cuh"
+#include "stream.cuh"
 
 static_assert(ROWS == TEAM_THREADS / 4 * HALVES);
 
@@ -55,44 +55,30 @@ struct RowScores {
     }
 };
 
-using TeamOuts = float[ROWS][VALUE_WIDTH + 8];
-static_assert(sizeof(TeamOuts) <= TEAM_OUTS_STAGE_STRIDE && ROWS * sizeof(Destination) <= DESTINATIONS_BYTES);
-
-// Null for a row that the tile lacks.
-INLINE Destination& destination_of(int row) { return shared_pointer<Destination>(DESTINATIONS_OFFSET)[row]; }
-
-INLINE Destination find_destination(const CacheAttention& call, const Assignment& tile, int row) {
-    if (!tile.has(call, row)) return {};
-    const int batch = call.schedule.slots ? 0 : tile.sequence, token = tile.queries.start + tile.token(call, row), head = tile.head(call, row);
-    Destination found = call.outputs.splits > 1 ? Destination::of_split(call.outputs, batch, token, head, tile.split)
-                                                : Destination::of_result(call.outputs, batch, token, head);
-    found.factor = load_factor(call.factors[2], tile.sequence, tile.kv_head) * HEADROOM;
-    return found;
-}
-
 // Leaves each team's result over a split's keys in shared memory.
 template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignment& tile, int split, bool is_first) {
     const int team = warp() / (TEAM_THREADS / 32), first_row = warp() % (TEAM_THREADS / 32) * 16;
-    const int start = Share::start(call, tile, split) + team * COLUMNS;
-    Stream stream(call, team, tile.sequence, tile.kv_head, tile.first_key, tile.slice, start);
+    const PageNumbers pages(call.start, tile.sequence, team);
+    pages.start_first_copies(Share::start_of(call, tile, split, team));
     if (is_first && are_copied(call)) start_query_copies(call, tile);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     // Loads come back in order. A few queries arrive with the page numbers; many would hold up the keys.
     if (ROWS == 8 && is_first && !are_copied(call)) load_queries(call, tile);
-    const Share share(call, tile, split);
-    stream.begin(share.end, share.stride);
+    const Stream stream(call, tile, split, pages);
+    const Share& share = stream.share;
+    stream.begin();
     if (ROWS > 8 && is_first && !are_copied(call)) load_queries(call, tile);
-    if (is_first && threadIdx.x < ROWS) destination_of(threadIdx.x) = find_destination(call, tile, threadIdx.x);
+    if (is_first) prepare_results(call, tile);
     const RowScores scores(call, tile, first_row);
     const u32 spare = DEQUANTIZED_OFFSET + team * DEQUANTIZED_STAGE_STRIDE;
     Softmax softmax;
     float out[1][VALUE_WIDTH / 2];
     clear(out);
-    asm volatile("cp.async.wait_group %0;" ::"n"(Stream::IN_FLIGHT) : "memory");
+    await_groups_before<IN_FLIGHT>();
     __syncthreads();
 
-    ROLLED for (int column = start, stage = 0; column < share.end; column += share.stride, stage = stage + 1 == Stream::STAGES ? 0 : stage + 1) {
-        stream.take(stage);
+    ROLLED for (int step = 0, stage = 0; share.column(step) < share.end; step++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+        stream.take(step, stage);
         const auto keys = stream.keys(stage).dequantized(spare);
         if constexpr (!NATIVE) sync_team();
         float parts[QUERY_FRAGMENTS][COLUMNS / 2], (&s)[COLUMNS / 2] = parts[0];
@@ -103,7 +89,7 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
         }
         if constexpr (!NATIVE) sync_team();
         const auto values = stream.values(stage).dequantized(spare);
-        scores.apply(call.problem, s, column);
+        scores.apply(call.problem, s, share.column(step));
         softmax.weigh<HALVES>(1.f, s);
         softmax.rescale(out[0]);
         if constexpr (!NATIVE) sync_team();
@@ -117,48 +103,10 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
             to_operand(weights.operand[0], s);
             multiply<COLUMNS>(out, weights, values.transposed());
         }
-        stream.give_back(stage);
+        stream.give_back(step, stage);
     }
 
-    await_copies();
-    TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
-    UNROLL for (int i = 0; i < VALUE_WIDTH / 2; i += 2) {
-        if (half_of(i) < HALVES) *reinterpret_cast<float2*>(&outs[first_row + lane_row() + 8 * half_of(i)][lane_column() + column_of(i)]) = {out[0][i], out[0][i + 1]};
-    }
-    UNROLL for (int half = 0; half < HALVES; half++) {
-        const Weights weights{softmax.reference[half], row_sum(softmax.sum[half])};
-        if (lane_column() == 0) shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + first_row + lane_row() + 8 * half] = weights;
-    }
-    __syncthreads();
-}
-
-// Joins the teams' results and passes them on: to the output if the split `is_last`, to the next split of this
-// block, or to `join_splits.cu`.
-INLINE void pass_on(const CacheAttention& call, const Assignment& tile, bool is_first, bool is_last) {
-    using Row = Weighted<VALUE_WIDTH / BLOCK>;
-    static_assert(!INVARIANT || ROWS * 32 * sizeof(Row) <= TOTALS_BYTES);
-    ROLLED for (int row = warp(); row < ROWS; row += THREADS / 32) {
-        const Destination destination = destination_of(row);
-        if (!destination.out) continue;
-        Row split;
-        UNROLL for (int team = 0; team < TEAMS; team++) {
-            const Weights weights = shared_pointer<Weights>(TEAM_WEIGHTS_OFFSET)[team * ROWS + row];
-            const TeamOuts& outs = *shared_pointer<TeamOuts>(TEAM_OUTS_OFFSET + team * TEAM_OUTS_STAGE_STRIDE);
-            Row own{weights.reference, weights.sum};
-            UNROLL for (int i = 0; i < Row::BLOCKS; i++) own.out[i] = __fmul_rn(outs[row][place_of_column(i * BLOCK + lane())], destination.factor);
-            split.join(own);
-        }
-        if (call.outputs.splits > 1) {
-            split.leave(call.outputs, destination, tile.slice);
-            continue;
-        }
-        Row total, *earlier = shared_pointer<Row>(TOTALS_OFFSET) + row * 32 + lane();
-        if (INVARIANT && !is_first) total = *earlier;
-        if (INVARIANT) total.join(split);
-        else total = split;
-        if (INVARIANT && !is_last) *earlier = total;
-        else total.finish(call.outputs, destination, tile.slice, DTYPE, ROTATED);
-    }
+    leave_in_block(call, team, first_row, out[0], softmax);
 }
 
 KERNEL(const __grid_constant__ Parameters parameters) {
@@ -166,11 +114,11 @@ KERNEL(const __grid_constant__ Parameters parameters) {
     let_next_kernel_start();
     Assignment tile;
     if (!find_assignment(call, tile)) return;
-    const bool does_all = INVARIANT && call.outputs.splits == 1;
-    const int first_split = does_all ? tile.first(call) >> call.split_shift : tile.split;
+    const bool does_all = INVARIANT && count_splits(call) == 1;
+    const int first_split = does_all ? tile.first(call) >> call.start.split_shift : tile.split;
     ROLLED for (int split = first_split;; split++) {
         attend<DTYPE>(call, tile, split, split == first_split);
-        const bool is_last = !does_all || split + 1 << call.split_shift >= tile.end(call);
+        const bool is_last = !does_all || split + 1 << call.start.split_shift >= tile.end(call);
         pass_on(call, tile, split == first_split, is_last);
         if (is_last) break;
         __syncthreads();

@@ -3,7 +3,9 @@
 use onchip_plan::Buffer;
 
 use super::mma::{LINE_BYTES, MAX_REGISTERS, WARP_THREADS, matrix, width};
-use super::pass::{CHUNK_BYTES, Candidate, Job, Pass, Request, Tiling, option_registers, pairs};
+use super::pass::{
+    CHUNK_BYTES, CacheJob, Candidate, Job, Pass, Request, Tiling, option_registers, pairs,
+};
 use super::program::{Block, Declarations, Source};
 use crate::backend::type_codes::type_code;
 use crate::error::Result;
@@ -20,6 +22,8 @@ const FIXED_REGISTERS: usize = 84;
 const MAX_SLICE: usize = 256;
 /// The most keys that a block's teams take at once.
 pub(super) const MAX_STEP: usize = 256;
+/// The largest cluster that needs no special leave from the driver.
+pub(super) const MAX_CLUSTER: usize = 8;
 /// See `partials.cuh`.
 const DESTINATION_BYTES: usize = 24;
 
@@ -36,10 +40,10 @@ const fn shape(rows: usize, columns: usize, teams: usize, stages: usize, residen
     Shape { rows, columns, teams, stages, resident }
 }
 
-const STREAMING: Shape = shape(16, 16, 4, 3, 1);
+const STREAMING: [Shape; 2] = [shape(16, 16, 8, 2, 1), shape(16, 16, 4, 3, 1)];
 
 /// Best first, for each number of rows.
-const SHAPES: [Shape; 17] = [
+const SHAPES: [Shape; 18] = [
     shape(128, 64, 1, 2, 1),
     shape(128, 32, 1, 2, 1),
     shape(64, 64, 1, 2, 2),
@@ -49,7 +53,8 @@ const SHAPES: [Shape; 17] = [
     shape(32, 32, 2, 2, 2),
     shape(32, 16, 2, 2, 2),
     shape(32, 16, 2, 2, 1),
-    STREAMING,
+    STREAMING[0],
+    STREAMING[1],
     shape(16, 16, 4, 2, 3),
     shape(16, 16, 4, 3, 2),
     shape(16, 16, 4, 2, 2),
@@ -76,14 +81,19 @@ pub(super) fn pass(request: &Request<'_>, computes: &'static str) -> Result<Pass
         None if spec.dtype == DType::F32 => 64,
         None => usize::MAX,
     };
-    // Wide rows that need no work are read fastest by few warps. Others need many, to hide the arithmetic.
-    let streams = format(spec).code_dtype() == spec.dtype && spec.head_dim + spec.value_dim >= 256;
-    let shapes = SHAPES
-        .into_iter()
-        .filter(|shape| shape.rows <= most_rows.max(WARP_ROWS) && (streams || *shape != STREAMING));
-    let build = |shape: Shape| candidate(spec, Shape { rows: shape.rows.min(most_rows), ..shape });
+    let shapes = SHAPES.into_iter().filter(|shape| {
+        shape.rows <= most_rows.max(WARP_ROWS) && (streams(spec) || !STREAMING.contains(shape))
+    });
+    let build =
+        |shape: Shape| candidate(request, Shape { rows: shape.rows.min(most_rows), ..shape });
     let others = every_shape(most_rows.clamp(WARP_ROWS, 128));
     request.first_fit_or(computes, shapes.map(build), others.map(build))
+}
+
+/// Wide rows that need no work are read fastest by one block on a multiprocessor. Others need several, to hide
+/// the arithmetic.
+fn streams(spec: &AttentionSpec) -> bool {
+    format(spec).code_dtype() == spec.dtype && spec.head_dim + spec.value_dim >= 256
 }
 
 /// Every shape of so many rows that is worth timing.
@@ -99,7 +109,8 @@ fn every_shape(rows: usize) -> impl Iterator<Item = Shape> {
     )
 }
 
-fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
+fn candidate(request: &Request<'_>, shape: Shape) -> Candidate {
+    let spec = request.spec;
     let Shape { rows, columns, teams, stages, resident } = shape;
     let format = format(spec);
     let native = format.code_dtype() == spec.dtype;
@@ -114,14 +125,20 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
     let warps = rows.div_ceil(WARP_ROWS) * teams;
     let remainders = format.is_rotated() && spec.dtype != DType::F32;
     let query_rows = (rows * (1 + usize::from(remainders))).max(WARP_ROWS);
+    // A cluster's join rounds unlike the one that batch invariance rests on. Only Hopper has run it.
+    let clusters = rows <= WARP_ROWS
+        && !spec.batch_invariant
+        && request.target.compute_capability() == Some((9, 0));
 
-    // Step 0 is the loop over keys and step 1 joins the teams. A batch-invariant block may go round again.
+    // Step 0 is the loop over keys and step 1 joins the results. A batch-invariant block may go round again.
     let codes = |name, width: usize| {
         let codes = format.codes_per_head(width) * format.code_dtype().size();
         let bytes = if spec.block_scales { format.bytes_per_head(width) } else { codes };
         let stage = Buffer::bytes(name, (columns * bytes.next_multiple_of(4)) as u64);
         stage.align(LINE_BYTES).stages((teams * stages) as u64).live(0..1)
     };
+    let shared_rows =
+        |name, rows: usize| floats(name, rows * (value_width + 8)).align(32).live(1..2);
     let buffers = vec![
         matrix("q", spec, query_rows, head_width).live(0..1 + u64::from(spec.batch_invariant)),
         codes("k", head_width),
@@ -136,8 +153,14 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
             columns,
         )
         .live(0..1),
-        floats("team_outs", rows * (value_width + 8)).stages(teams as u64).live(1..2),
-        floats("team_weights", 2 * rows * teams).live(1..2),
+        // One for each row, or for each pair of threads if there are more of those.
+        floats("page_numbers", columns.max(warps / teams * WARP_THREADS / 2))
+            .stages((teams * stages) as u64)
+            .live(0..1),
+        shared_rows("team_rows", rows).stages(teams as u64),
+        shared_rows("split_rows", usize::from(clusters) * (rows + MAX_CLUSTER - 1)),
+        Buffer::bytes("arrivals", (usize::from(clusters) * rows * size_of::<u64>()) as u64)
+            .align(8),
         floats(
             "totals",
             usize::from(spec.batch_invariant) * rows * (value_width + 2 * WARP_THREADS),
@@ -155,6 +178,8 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         .flag("SCALED", spec.block_scales)
         .flag("ROTATED", format.is_rotated())
         .text(format_args!("#define ROPE {}", u8::from(spec.rope)))
+        .flag("CLUSTERS", clusters)
+        .int("MAX_CLUSTER", MAX_CLUSTER)
         .flag("INVARIANT", spec.batch_invariant);
     let threads = warps * WARP_THREADS;
     let registers = FIXED_REGISTERS
@@ -164,7 +189,11 @@ fn candidate(spec: &AttentionSpec, shape: Shape) -> Candidate {
         + option_registers(spec, columns / 2);
     Candidate {
         source: SOURCE,
-        job: Job::Cache { slices },
+        job: Job::Cache(CacheJob {
+            slices,
+            clusters,
+            outruns_memory: streams(spec) && spec.dtype != DType::F32,
+        }),
         tiling: Tiling { rows, columns, key_major: false },
         block: Block { threads, resident },
         traits: format!(

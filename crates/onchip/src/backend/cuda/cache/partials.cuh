@@ -66,10 +66,11 @@ template <int N> struct Weighted {
     }
 
     INLINE void finish(const CacheOutputs& outputs, const Destination& to, int column, int dtype, bool rotated) {
-        if (outputs.sinks.first) join({to.sink, to.sink == -INF ? 0.f : 1.f});
+        if (to.sink != -INF) join({to.sink, 1.f});
         column += lane();
+        const float inverse = __frcp_rn(sum);
         UNROLL for (int i = 0; i < N; i++) {
-            float value = sum == 0.f ? 0.f : __fdiv_rn(out[i], sum);
+            float value = sum == 0.f ? 0.f : __fmul_rn(out[i], inverse);
             if (rotated) value = rotate_block(value);
             if (column + i * BLOCK <= outputs.out.last[3]) store_float(to.out + (column + i * BLOCK) * outputs.out.strides[3], value, dtype);
         }

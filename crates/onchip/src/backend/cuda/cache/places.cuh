@@ -15,7 +15,7 @@ INLINE int page_of(const Pages& pages, int sequence, int position) {
     return u32(page) < u32(pages.count) ? page : -1;
 }
 
-INLINE int slot_of(const Pages& pages, int position) { return position & (1 << pages.shift) - 1; }
+INLINE int slot_of(int page_shift, int position) { return position & (1 << page_shift) - 1; }
 
 // Element `column` of a head at `position`, turned if it is in one of the `pairs`; 0 past the head's end.
 INLINE float load_turned(const Strided& tensor, int dtype, const char* head, int column, const Rotation& rope, int pairs, int position) {

@@ -1,4 +1,4 @@
-// Streams a cache's keys or values into shared memory for one team of warps, and dequantises them there.
+// One step's keys or values in shared memory: how a team of warps copies them there, and dequantises them.
 #pragma once
 #include "matrices.cuh"
 #include "places.cuh"
@@ -37,15 +37,27 @@ constexpr int HEAD_CHUNKS = HEAD_WIDTH * code_bits(CODE) / 8 / CHUNK_BYTES;
 constexpr int ACROSS = HEAD_CHUNKS >= 16 ? 8 : HEAD_CHUNKS >= 4 ? 4 : 2, DOWN = TEAM_THREADS / ACROSS;
 constexpr int OWN_ROWS = (COLUMNS + DOWN - 1) / DOWN;
 
+// The row that is a thread's `i`th.
+INLINE int own_row(int i) { return team_thread() / ACROSS + i * DOWN; }
+
+// One instruction, where the compiler would multiply in 64 bits.
+INLINE const char* advanced(const char* address, u32 count, u32 stride) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
+    return address;
+}
+
 // A thread's first piece of one head's rows. The host sees to it that both strides fit 32 bits.
 struct RowSource {
     const Rows& rows;
     const char* own;
 
     INLINE RowSource(const Rows& rows, int sequence, int head, int skipped, int piece)
-        : rows(rows), own(row_address(rows, sequence, 0, head) + skipped + team_thread() % ACROSS * piece) {}
+        : rows(rows), own(row_address(rows, sequence, 0, head) + skipped + team_thread() % ACROSS * piece) {
+        // Or else the compiler works it out again at every step.
+        asm volatile("" : "+l"(own));
+    }
 
-    INLINE const char* at(u32 page, u32 slot) const { return own + u64(page) * u32(rows.batch_stride) + u64(slot) * u32(rows.token_stride); }
+    INLINE const char* at(u32 page, u32 slot) const { return advanced(advanced(own, page, rows.batch_stride), slot, rows.token_stride); }
 };
 
 // One head's elements from `first` on, `size` in all.
@@ -71,10 +83,10 @@ template <int WIDTH, u32 BYTES> struct Stage {
     INLINE u32 code_at(int row, int byte) const { return offset + swizzle<CODE_BYTES>(row, byte); }
     INLINE u32 scale_at(int row, int byte) const { return offset + COLUMNS * CODE_BYTES + row * SCALE_BYTES + byte; }
 
-    // Starts copying one row, with zeros after its end or if it is not `present`.
-    INLINE void start_copy(const Source& source, int row, u32 page, u32 slot, bool present, const Copier& copier) const {
-        copy<CHUNK_BYTES, CODE_BYTES>(row, source.codes.at(page, slot), source.code_bytes, present, copier);
-        copy<4, SCALE_BYTES>(row, source.scales.at(page, slot), source.scale_bytes, present, copier);
+    // Starts copying the thread's `i`th row, with zeros after its end or if it is not `present`.
+    INLINE void start_copy(const Source& source, int i, u32 page, u32 slot, bool present, const Copier& copier) const {
+        copy<CHUNK_BYTES, CODE_BYTES>(i, source.codes.at(page, slot), source.code_bytes, present, copier);
+        copy<4, SCALE_BYTES>(i, source.scales.at(page, slot), source.scale_bytes, present, copier);
     }
 
     // The rows in the kernel's type, at `spare` if they must be converted.
@@ -110,82 +122,14 @@ template <int WIDTH, u32 BYTES> struct Stage {
         return result;
     }
 
-    template <int PIECE, int ROOM> INLINE void copy(int row, const char* source, int bytes, bool present, const Copier& copier) const {
-        const int own = team_thread() % ACROSS * PIECE;
+    template <int PIECE, int ROOM> INLINE void copy(int i, const char* source, int bytes, bool present, const Copier& copier) const {
+        // The swizzle repeats every 8 rows and 128 bytes, so most copies differ from another only by a constant.
+        const int own = team_thread() % ACROSS * PIECE, row = own_row(0) + i * DOWN % 8, rows_beyond = i * DOWN / 8 * 8;
         UNROLL for (int start = 0; start < ROOM; start += ACROSS * PIECE) {
             if (start + ACROSS * PIECE > ROOM && start + own >= ROOM) break;
             const int count = !present ? 0 : start + ACROSS * PIECE <= bytes ? PIECE : min(max(bytes - start - own, 0), PIECE);
-            copier.start<PIECE>(PIECE == CHUNK_BYTES ? code_at(row, own + start) : scale_at(row, own + start), source + start, count);
+            const u32 near = PIECE == CHUNK_BYTES ? code_at(row, own + start % 128) : scale_at(row, own + start % 128);
+            copier.start<PIECE>(near, source + start, count, true, rows_beyond * ROOM + start / 128 * 128);
         }
-    }
-};
-
-// A team's circle of stages. Teams take turns at blocks of COLUMNS keys.
-struct Stream {
-    static constexpr int STAGES = K_STAGES / TEAMS;
-    // Refilling a stage as soon as it is read takes a barrier, which a lone warp gets for nothing.
-    static constexpr bool REFILLS_AT_ONCE = STAGES == 1 || TEAM_THREADS == 32;
-    static constexpr int IN_FLIGHT = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
-    const Pages& layout;
-    const int team, first_key, last_position;
-    const Source key_source, value_source;
-    const Copier copier;
-    // Without a table, every position finds page 0 of its own sequence here.
-    const int* table;
-    int next, end, stride;
-    u32 pages[OWN_ROWS];
-
-    INLINE Stream(const CacheAttention& call, int team, int sequence, int head, int first_key, int slice, int start)
-        : layout(call.pages), team(team), first_key(first_key), last_position(sequence < call.problem.batch ? max(call.problem.keys - 1, 0) : 0),
-          key_source(call.k, layout.table.first ? 0 : sequence, head, 0, HEAD_SIZE),
-          value_source(call.v, layout.table.first ? 0 : sequence, head, slice, VALUE_SIZE - slice),
-          copier(call.evicts_first),
-          table(layout.table.first ? reinterpret_cast<const int*>(element_address(layout.table, 0, 0, sequence, 0)) : call.zero),
-          next(start) {
-        look_ahead();
-    }
-
-    INLINE void begin(int end_of_keys, int keys_per_turn) {
-        end = end_of_keys, stride = keys_per_turn;
-        ROLLED for (int stage = 0; stage < IN_FLIGHT; stage++) start_copies(stage);
-    }
-
-    INLINE Stage<HEAD_WIDTH, K_STAGE_STRIDE> keys(int stage) const { return {K_OFFSET + (team * STAGES + stage) * K_STAGE_STRIDE}; }
-    INLINE Stage<VALUE_WIDTH, V_STAGE_STRIDE> values(int stage) const { return {V_OFFSET + (team * STAGES + stage) * V_STAGE_STRIDE}; }
-
-    INLINE void take(int stage) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(IN_FLIGHT - 1) : "memory");
-        sync_team();
-        if constexpr (!REFILLS_AT_ONCE) start_copies(stage == 0 ? STAGES - 1 : stage - 1);
-    }
-
-    INLINE void give_back(int stage) {
-        if constexpr (REFILLS_AT_ONCE) sync_team(), start_copies(stage);
-    }
-
-  private:
-    INLINE static int own_row(int i) { return team_thread() / ACROSS + i * DOWN; }
-
-    // Reads the table a step early, so that no copy waits for it. Even an empty table has a first entry to read.
-    INLINE void look_ahead() {
-        UNROLL for (int i = 0; i < OWN_ROWS; i++) pages[i] = __ldg(table + (min(u32(next + own_row(i)), u32(last_position)) >> layout.shift));
-    }
-
-    INLINE void start_copies(int stage) {
-        const int first = next;
-        u32 own_pages[OWN_ROWS];
-        UNROLL for (int i = 0; i < OWN_ROWS; i++) own_pages[i] = pages[i];
-        next += stride;
-        // Loads come back in order, so the table is best asked before the copies. Converting leaves no registers for that.
-        if (NATIVE) look_ahead();
-        UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-            if (first >= end || (COLUMNS % DOWN != 0 && own_row(i) >= COLUMNS)) break;
-            const bool present = first + own_row(i) < end && own_pages[i] < layout.count;
-            const u32 page = present ? own_pages[i] : 0, slot = present ? slot_of(layout, first_key + first + own_row(i)) : 0;
-            keys(stage).start_copy(key_source, own_row(i), page, slot, present, copier);
-            values(stage).start_copy(value_source, own_row(i), page, slot, present, copier);
-        }
-        asm volatile("cp.async.commit_group;" ::: "memory");
-        if (!NATIVE) look_ahead();
     }
 };

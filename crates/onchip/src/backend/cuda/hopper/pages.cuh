@@ -58,12 +58,12 @@ INLINE void stream_pages(const Problem& problem, const Pages& layout, const Rows
                 const bool elected = is_elected_lane();
                 ring.full().arrive_expecting(elected ? PANELS * COLUMNS * PANEL_ROW_BYTES : 0);
                 UNROLL for (int row = 0; row < COLUMNS; row += PAGE_BOX_ROWS) {
-                    const int page = __shfl_sync(ALL_LANES, pages[row / 32], row % 32), slot = slot_of(layout, steps.column() + row);
+                    const int page = __shfl_sync(ALL_LANES, pages[row / 32], row % 32), slot = slot_of(layout.shift, steps.column() + row);
                     if (elected) start_box<WIDTH>(ring.address() + row * PANEL_ROW_BYTES, ring.full(), *boxes, page, slot, head);
                 }
             } else {
                 UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-                    const int slot = slot_of(layout, steps.column() + lane() + 32 * i);
+                    const int slot = slot_of(layout.shift, steps.column() + lane() + 32 * i);
                     const char* own = pages[i] < 0 ? nullptr : row_address(cache, pages[i], slot, head);
                     start_rows<WIDTH, SIZE>(ring.address() + 32 * i * PANEL_ROW_BYTES, own, min(COLUMNS - 32 * i, 32));
                 }

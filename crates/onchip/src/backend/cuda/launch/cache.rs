@@ -4,13 +4,15 @@ use super::operands::{is_aligned, per_query, rows, strided};
 use super::problem::{optional, problem};
 use super::queue::{Queue, check_blocks};
 use super::schedule::Offsets;
-use super::splits::{Splits, Workload};
+use super::splits::{ClusterRoom, Splits, Workload};
+use crate::backend::cuda::mma::MAX_REGISTERS;
 use crate::backend::cuda::parameters::{
-    self, CacheAttention, CacheOutputs, CacheTensor, Divisor, Pages, Pointer, Rotation, Strided,
-    TurnedCacheAttention,
+    self, CacheAttention, CacheOutputs, CacheStart, CacheTensor, Divisor, Pages, Pointer, Rotation,
+    Strided, TurnedCacheAttention,
 };
-use crate::backend::cuda::pass::{CHUNK_BYTES, Pass};
-use crate::backend::cuda::runtime::Function;
+use crate::backend::cuda::pass::{CHUNK_BYTES, CacheJob, Pass};
+use crate::backend::cuda::program::Block;
+use crate::backend::cuda::runtime::{Function, Gpu};
 use crate::backend::cuda::support::{self, Support};
 use crate::error::Result;
 use crate::spec::Rope;
@@ -26,7 +28,7 @@ pub(super) fn attend(
     queue: &mut Queue<'_>,
     pass: &Pass,
     function: Function,
-    slices: usize,
+    job: CacheJob,
     call: &Forward,
 ) -> Result<()> {
     let (inputs, serving) = (&call.inputs, call.serving.as_ref());
@@ -62,18 +64,20 @@ pub(super) fn attend(
     let width = inputs.spec.value_dim.next_multiple_of(KvFormat::BLOCK);
     let out_rows = call.out.count() / inputs.spec.value_dim;
     let splits = Splits::choose(&Workload {
-        tiles: tiles.saturating_mul(slices),
+        tiles: tiles.saturating_mul(job.slices),
         resident_blocks: queue.stream.gpu.multiprocessors * pass.program.block.resident,
         keys: sizes.keys,
         partial_bytes: out_rows.saturating_mul(width * size_of::<f32>()),
         batch_invariant: inputs.spec.batch_invariant,
+        cluster_room: job.clusters.then(|| cluster_room(pass, job, queue.stream.gpu)),
     });
-    let partials = if splits.count > 1 { out_rows * splits.count } else { 0 };
+    let (cluster, lone_splits) = splits.factors();
+    let partials = if lone_splits > 1 { out_rows * lone_splits } else { 0 };
     let (partial_outs, partial_weights) = (queue.take(partials * width), queue.take(partials));
     let pages = pages(queue, addressing, &inputs.k, sizes.batch)?;
-    let grid = [tiles.saturating_mul(splits.count), slices];
+    let grid = [tiles.saturating_mul(splits.count), job.slices];
     let join_blocks =
-        if splits.count > 1 { (out_rows * width / KvFormat::BLOCK).div_ceil(WARPS) } else { 0 };
+        if lone_splits > 1 { (out_rows * width / KvFormat::BLOCK).div_ceil(WARPS) } else { 0 };
     // Loaded even when it is not needed, so that a longer table never causes a compile.
     let join = queue.kernels.join_splits()?;
     if queue.is_dry() {
@@ -85,12 +89,38 @@ pub(super) fn attend(
         inputs.k.shape[3] * inputs.k.dtype.size() + inputs.v.shape[3] * inputs.v.dtype.size();
     let bytes = (sizes.batch * sizes.kv_heads).saturating_mul(sizes.keys * token_bytes);
     let reads_once = inputs.spec.decode_rows.is_some_and(|rows| rows <= pass.tiling.rows);
+    let problem = problem(inputs, gpu);
+    let start = CacheStart {
+        cluster: Divisor::new(cluster),
+        tiles_per_group: Divisor::new(tiles_per_group),
+        kv_heads: Divisor::new(sizes.kv_heads),
+        lone_splits: Divisor::new(lone_splits),
+        tiles_per_sequence: Divisor::new(sizes.queries.div_ceil(tokens_per_tile)),
+        is_ragged: offsets.is_some().into(),
+        table: if paged { pages.table.first } else { Pointer::new(gpu.blank) },
+        table_stride: pages.table.strides[2],
+        lengths: pages.lengths.first,
+        length_stride: pages.lengths.strides[3],
+        batch: problem.batch,
+        queries: problem.queries,
+        keys: problem.keys,
+        group: problem.group,
+        heads_per_tile: heads_per_tile as i32,
+        tokens_per_tile: tokens_per_tile as i32,
+        page_shift: pages.shift,
+        split_shift: splits.keys.ilog2() as i32,
+    };
     let parameters = CacheAttention {
+        start,
         q: strided(&inputs.q),
         k,
         v,
-        pages,
-        problem: problem(inputs, gpu),
+        is_paged: paged.into(),
+        page_count: pages.count,
+        tokens_per_row: (1_usize << 16).div_ceil(heads_per_tile) as i32,
+        aligned_queries: is_aligned(&inputs.q, CHUNK_BYTES).into(),
+        evicts_first: (reads_once && gpu.should_evict_first(bytes)).into(),
+        problem,
         schedule,
         outputs: CacheOutputs {
             out: strided(&call.out),
@@ -103,18 +133,8 @@ pub(super) fn attend(
             rotated: serving.is_some_and(|serving| serving.format.is_rotated()).into(),
         },
         factors: serving.map(|serving| factors(queue, &serving.factors)).unwrap_or_default(),
-        heads_per_tile: heads_per_tile as i32,
-        tokens_per_tile: tokens_per_tile as i32,
-        tokens_per_row: (1_usize << 16).div_ceil(heads_per_tile) as i32,
-        tiles_per_group: Divisor::new(tiles_per_group),
-        kv_heads: Divisor::new(sizes.kv_heads),
-        splits: Divisor::new(splits.count),
-        tiles_per_sequence: Divisor::new(sizes.queries.div_ceil(tokens_per_tile)),
-        split_shift: splits.keys.ilog2() as i32,
-        aligned_queries: is_aligned(&inputs.q, CHUNK_BYTES).into(),
-        evicts_first: (reads_once && gpu.should_evict_first(bytes)).into(),
-        zero: Pointer::new(gpu.blank),
     };
+    let function = function.in_clusters(cluster);
     match serving.and_then(|serving| serving.rope.as_ref()) {
         None => queue.launch(function, grid, &parameters),
         rope => queue.launch(
@@ -124,6 +144,19 @@ pub(super) fn attend(
         ),
     }?;
     queue.launch(join, [join_blocks, 1], &parameters.outputs)
+}
+
+fn cluster_room(pass: &Pass, job: CacheJob, gpu: &Gpu) -> ClusterRoom {
+    let Block { threads, resident } = pass.program.block;
+    let held = pass.program.plan.occupancy(threads as u32, Some(MAX_REGISTERS as u32)).blocks();
+    ClusterRoom {
+        blocks: gpu.multiprocessors * resident.max(held as usize),
+        // Just under half of an H100's multiprocessors can keep its memory busy.
+        useful_blocks: match job.outruns_memory {
+            true => (gpu.multiprocessors * 15).div_ceil(32),
+            false => gpu.multiprocessors * resident,
+        },
+    }
 }
 
 pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {

@@ -25,9 +25,9 @@ pub(crate) fn forward(queue: &mut Queue<'_>, variant: &Variant, call: &Forward) 
         return chunk::attend(queue, pass, queue.kernels.function(entry)?, call, serving);
     }
     if let Some(entry @ (pass, _)) = variant.passes.last()
-        && let Job::Cache { slices } = pass.job
+        && let Job::Cache(job) = pass.job
     {
-        return cache::attend(queue, pass, queue.kernels.function(entry)?, slices, call);
+        return cache::attend(queue, pass, queue.kernels.function(entry)?, job, call);
     }
     let inputs = &call.inputs;
     let (q, k, v) = (queue.input(&inputs.q)?, queue.input(&inputs.k)?, queue.input(&inputs.v)?);

@@ -4,7 +4,7 @@ use super::operands::strided;
 use super::problem::optional;
 use super::queue::{Queue, check_blocks};
 use crate::backend::cuda::parameters::{ListTiles, Pointer, STRAY_SEQUENCES, Schedule, Strided};
-use crate::backend::cuda::pass::{Job, Pass};
+use crate::backend::cuda::pass::{CacheJob, Job, Pass};
 use crate::backend::cuda::support::Support;
 use crate::error::Result;
 use crate::spec::call::{Inputs, Operand, Sizes};
@@ -119,7 +119,7 @@ impl Queue<'_> {
         }
         let grid = match pass.job {
             Job::Hopper | Job::HopperOverCache => [tiles.min(gpu.multiprocessors), 1],
-            Job::Mma { slices } | Job::Cache { slices } => [tiles, slices],
+            Job::Mma { slices } | Job::Cache(CacheJob { slices, .. }) => [tiles, slices],
             Job::MmaAddingQueries { .. } | Job::TransposeValues { .. } => [tiles, 1],
             Job::BiasGradient => {
                 let [batch, heads, queries, keys] = inputs.bias.map_or([0; 4], |bias| bias.shape);

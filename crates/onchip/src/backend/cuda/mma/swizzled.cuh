@@ -53,10 +53,10 @@ struct Copier {
         else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     }
 
-    // If `wanted`, copies `count` bytes and fills up to PIECE with zeros.
-    template <int PIECE> INLINE void start(u32 offset, const char* source, int count, bool wanted = true) const {
+    // If `wanted`, copies `count` bytes and fills up to PIECE with zeros. A constant that lies `beyond` the offset is free.
+    template <int PIECE> INLINE void start(u32 offset, const char* source, int count, bool wanted = true, u32 beyond = 0) const {
         // Given a policy and a target that is a sum with a uniform register, ptxas 13.0 emits an illegal instruction.
-        const u32 target = shared_address(offset) ^ zero;
+        const u32 target = (shared_address(offset) ^ zero) + beyond;
 #define COPY(FORM)                                                                                                  \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p cp.async." FORM " [%0], [%1], %2, %3, %4; }"             \
                  ::"r"(target), "l"(source), "n"(PIECE), "r"(count), "l"(policy), "r"(int(wanted)) : "memory")

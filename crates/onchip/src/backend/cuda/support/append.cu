@@ -49,7 +49,7 @@ KERNEL(const __grid_constant__ Append call) {
     const Place place = place_of(call, batch, token);
     const int page = place.position < 0 ? -1 : page_of(call.pages, place.sequence, place.position);
     if (page < 0) return;
-    const int slot = slot_of(call.pages, place.position);
+    const int slot = slot_of(call.pages.shift, place.position);
 
     const char* first = element_address(source, batch, token, head, 0);
     float value = load_turned(source, source.dtype, first, column, call.rope, side == 0 ? call.rope.pairs : 0, place.position);
