@@ -34,7 +34,7 @@ fn one_and_three(problem: &mut Problem) {
     problem.v.edit(|[_, key, ..], _| 1.0 + 2.0 * key as f32);
 }
 
-fn edit_mask(problem: &mut Problem, keeps: fn([usize; 4]) -> bool) {
+fn edit_mask(problem: &mut Problem, keeps: impl Fn([usize; 4]) -> bool) {
     problem.mask.iter_mut().for_each(|mask| mask.edit(|index, _| keeps(index).into()));
 }
 
@@ -89,10 +89,13 @@ fn known_answers(dtype: DType) -> Vec<(&'static str, Recipe)> {
 
 /// Whole tiles are hidden before, between and after the visible keys.
 fn hidden_keys(dtype: DType) -> Vec<(&'static str, Recipe)> {
-    fn shown([.., query, key]: [usize; 4]) -> bool {
-        key / 200 == query % 3
+    /// A third of the keys, so that a shortened case still shows each query some.
+    fn shown(problem: &Problem) -> impl Fn([usize; 4]) -> bool + use<> {
+        let keys = problem.k.shape[1];
+        move |[.., query, key]| 3 * key / keys == query % 3
     }
     fn hide_with(problem: &mut Problem, hidden: f32) {
+        let shown = shown(problem);
         let edit = |index, old: f32| if shown(index) { old.max(-3.0) } else { hidden };
         problem.bias.iter_mut().for_each(|bias| bias.edit(edit));
     }
@@ -101,10 +104,10 @@ fn hidden_keys(dtype: DType) -> Vec<(&'static str, Recipe)> {
         Recipe::new(dtype, 64, 70, 600).with(|recipe| recipe.bias = Some((dtype, ALL_AXES)));
     let both = biased.clone().with(|recipe| recipe.mask = Some(ALL_AXES)).edit(|p| {
         hide_with(p, f32::NAN);
-        edit_mask(p, shown);
+        edit_mask(p, shown(p));
     });
     vec![
-        ("mask-hides-whole-tiles", masked.edit(|p| edit_mask(p, shown))),
+        ("mask-hides-whole-tiles", masked.edit(|p| edit_mask(p, shown(p)))),
         ("bias-hides-whole-tiles", biased.clone().edit(|p| hide_with(p, f32::NEG_INFINITY))),
         ("bias-is-lowest-finite", biased.edit(|p| hide_with(p, onchip::bf16::MIN.to_f32()))),
         ("mask-hides-nan-bias", both),
