@@ -1,7 +1,7 @@
 // Joining the results of ranges of keys. A warp takes one row, with an element of each block in each lane.
 //
-// Ranges are always joined in rising order by the same arithmetic, in whichever kernel, and an empty one
-// changes nothing. That is what lets a batch-invariant call spread over any number of blocks.
+// Outside a cluster, splits are joined in rising order by the same arithmetic, in whichever kernel, and an empty
+// one changes nothing. That is what lets a batch-invariant call spread over any number of blocks.
 #pragma once
 #include "formats.cuh"
 

@@ -40,7 +40,7 @@ constexpr int OWN_ROWS = (COLUMNS + DOWN - 1) / DOWN;
 // The row that is a thread's `i`th.
 INLINE int own_row(int i) { return team_thread() / ACROSS + i * DOWN; }
 
-// One instruction, where the compiler would multiply in 64 bits.
+// The compiler would multiply in 64 bits.
 INLINE const char* advanced(const char* address, u32 count, u32 stride) {
     asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
     return address;

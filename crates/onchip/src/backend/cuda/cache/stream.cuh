@@ -8,11 +8,6 @@ constexpr int STAGES = K_STAGES / TEAMS;
 constexpr bool REFILLS_AT_ONCE = STAGES == 1 || TEAM_THREADS == 32;
 constexpr int IN_FLIGHT = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
 
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all of this thread's groups of copies but the latest few.
-template <int LATEST> INLINE void await_groups_before() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
-
 // A team's share of a split's keys, in steps up to `end`.
 //
 // Batch-invariant splits have fixed bounds. Others take turns, as many of them as the keys turn out to be worth.

@@ -61,7 +61,7 @@ INLINE void start_stage(const TiledProduct& call, const Place& place, int stage,
         }
         start_copy<ROWS>(left_at(stage), call.left, place, place.row, results.rows, depth, results.depth, Copier(call.right_evicts_first, false));
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
 }
 
 // Three bf16 numbers hold all of an f32.
@@ -140,7 +140,7 @@ KERNEL(const __grid_constant__ TiledProduct call) {
     await_previous_kernel();
     ROLLED for (int stage = 0; stage < LEFT_STAGES - 1; stage++) start_stage(call, place, stage, stage * DEPTH);
     ROLLED for (int depth = 0, stage = 0; depth < call.results.depth; depth += DEPTH, stage = stage + 1 == LEFT_STAGES ? 0 : stage + 1) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(LEFT_STAGES - 2) : "memory");
+        await_groups_before<LEFT_STAGES - 2>();
         __syncthreads();
         start_stage(call, place, stage == 0 ? LEFT_STAGES - 1 : stage - 1, depth + (LEFT_STAGES - 1) * DEPTH);
         if constexpr (QUANTIZED) {

@@ -63,6 +63,11 @@ template <int WIDTH, bool DEPTH_MAJOR = false> struct Matrix {
     }
 };
 
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the latest few.
+template <int LATEST> INLINE void await_groups_before() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
+
 // Waits until every thread's copies have landed, and all have finished with what they read before.
 INLINE void await_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
