@@ -11,9 +11,10 @@ use crate::problem::Problem;
 /// Lengths of 0, and on and beside the edges of pages and tiles.
 const RAGGED: [usize; 9] = [333, 0, 1, 15, 16, 17, 64, 129, 512];
 
-const QUICK: [&str; 9] = [
+const QUICK: [&str; 10] = [
     "pages/bf16-1",
     "pages/bf16-rows",
+    "tokens/bf16-q8-group4",
     "split/bf16-ragged",
     "few-splits/bf16-5",
     "chunks/bf16-packed",

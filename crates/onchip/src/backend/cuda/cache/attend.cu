@@ -77,7 +77,7 @@ template <int TYPE> INLINE void attend(const CacheAttention& call, const Assignm
     await_groups_before<IN_FLIGHT>();
     __syncthreads();
 
-    ROLLED for (int step = 0, stage = 0; share.column(step) < share.end; step++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+    ROLLED for (int step = 0, stage = 0; share.has(step); step++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
         stream.take(step, stage);
         const auto keys = stream.keys(stage).dequantized(spare);
         if constexpr (!NATIVE) sync_team();

@@ -7,6 +7,9 @@ constexpr int STAGES = K_STAGES / TEAMS;
 // Refilling a stage as soon as it is read takes a barrier, which a lone warp gets for nothing.
 constexpr bool REFILLS_AT_ONCE = STAGES == 1 || TEAM_THREADS == 32;
 constexpr int IN_FLIGHT = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
+// racecheck sees hazards that are not there once a block's teams have passed unequal numbers of named barriers.
+// So such teams take as many steps as the first, even if their last holds no key. They would only wait otherwise.
+constexpr bool KEEPS_PACE = TEAMS > 1 && TEAM_THREADS > 32;
 
 // A team's share of a split's keys, in steps up to `end`.
 //
@@ -15,19 +18,22 @@ constexpr int IN_FLIGHT = REFILLS_AT_ONCE ? STAGES : STAGES - 1;
 struct Share {
     // Step `i` is at `start + i * STEP` in the first turn, and then at `later_start + i * stride`.
     int start, later_start, stride = STEP, end;
+    // How far beyond `end` a step may start.
+    int overrun;
 
     INLINE static int start_of(const CacheAttention& call, const Assignment& tile, int split, int team) {
         return (INVARIANT ? max(split << call.start.split_shift, tile.first(call)) : tile.first(call) + split * IN_FLIGHT * STEP) + team * COLUMNS;
     }
 
     INLINE Share(const CacheAttention& call, const Assignment& tile, int split, int team)
-        : start(start_of(call, tile, split, team)), later_start(start), end(tile.end(call)) {
+        : start(start_of(call, tile, split, team)), later_start(start), end(tile.end(call)), overrun(KEEPS_PACE ? team * COLUMNS : 0) {
         const int busy = min((end - tile.first(call) - 1 >> call.start.split_shift) + 1, count_splits(call));
         if (INVARIANT) end = min(end, split + 1 << call.start.split_shift);
         else end = split < busy ? end : 0, stride *= busy, later_start -= split * (IN_FLIGHT - 1) * STEP;
     }
 
     INLINE int column(int step) const { return step < IN_FLIGHT ? start + step * STEP : later_start + step * stride; }
+    INLINE bool has(int step) const { return column(step) - overrun < end; }
 };
 
 // Page numbers are copied into shared memory too, each with the keys of IN_FLIGHT steps earlier. A load into
@@ -116,7 +122,7 @@ struct Stream {
 
     INLINE void start_copies(int step, int stage) const {
         const int first = share.column(step);
-        if (first < share.end) {
+        if (share.has(step)) {
             const PageNumbers::Own own = pages.take(stage);
             pages.start_copy(share.column(step + IN_FLIGHT), refilled_after(stage));
             UNROLL for (int i = 0; i < OWN_ROWS; i++) {
