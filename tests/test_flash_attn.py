@@ -241,19 +241,45 @@ COS, SIN = rotary_tables(8, 16)
         ({"cache_seqlens": None}, "no cache_seqlens"),
         ({"cache_seqlens": ints([1])}, r"cache_seqlens has shape \[1\]; give \[2\]"),
         ({"cache_leftpad": ints([0, 4])}, "cache_leftpad must be between"),
-        ({"cache_batch_idx": ints([0, 2])}, "page"),
+        ({"cache_batch_idx": ints([0, 2])}, "cache_batch_idx has 2 for sequence 1"),
+        ({"cache_batch_idx": ints([0, -1])}, "cache_batch_idx has -1 for sequence 1"),
+        ({"block_table": ints([[0, -1], [1, -1]]), "cache_seqlens": 7}, "block_table has -1"),
+        ({"q": torch.ones(2, 2, 3, 64)}, "q has 3 heads"),
+        ({"q": torch.ones(2, 2, 2, 32)}, "q has shape"),
         ({"cache_batch_idx": ints([0, 1]), "block_table": ints([[0], [1]])}, "cannot go with"),
         ({"v": None}, "only one of k and v"),
         ({"rotary_cos": COS[:7], "rotary_sin": SIN[:7]}, "at least 8 positions"),
         ({"rotary_cos": COS, "rotary_sin": SIN, "k": None, "v": None}, "give k and v"),
     ],
 )
-def test_a_refused_call_leaves_the_cache_alone(change, message):
-    caches = torch.zeros(2, 2, 8, 2, 64)
+@pytest.mark.parametrize("axis", [0, 1], ids=["adjoining", "with-gaps"])
+def test_a_refused_call_leaves_the_cache_alone(change, message, axis):
+    caches = torch.zeros(2, 2, 8, 2, 64).unbind(axis)
     arguments = qkv(F32, "cpu", queries=2, keys=2) | {"cache_seqlens": 3} | change
     with pytest.raises(ValueError, match=message):
         flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
-    assert not caches.any()
+    assert not any(cache.any() for cache in caches)
+
+
+@pytest.mark.parametrize(
+    ("rows", "positions", "stored"),
+    [
+        ([[-1], [2], [3]], [[0], [0], [0]], {(2, 0): 2}),
+        ([[0, 1], [2, -1]], [[-1, 8], [3, 4]], {(2, 3): 3}),
+        ([[1], [0]], [[3, 4], [0, 1]], {(1, 3): 1, (0, 0): 3, (0, 1): 4}),
+        ([[-1], [3]], [[0], [1]], {}),
+        ([[0]], [[]], {}),
+    ],
+)
+def test_tokens_with_no_place_are_left_out_unseen_by_the_host(device, rows, positions, stored):
+    cache = randn(3, 2, 4, 1, 1, device=device)[:, 0]
+    expected, rows, positions = cache.clone(), ints(rows, device), ints(positions, device).long()
+    for place, value in stored.items():
+        expected[place] = value
+    new = torch.arange(1, positions.numel() + 1).view(*positions.shape, 1, 1).to(device, BF16)
+    with no_waiting(device):
+        flash_attn._pages.scatter([cache], [new], rows, positions)
+    assert torch.equal(cache, expected)
 
 
 def decoding_step(device):

@@ -89,6 +89,9 @@ def flash_attn_with_kvcache(
             q = _rotate(q, tables, _positions(starts, q.shape[1] if moving else 1), interleaved)
             k = _rotate(k, tables, _positions(starts, new), interleaved)
         lengths = starts + new if new else starts
+        if rows is not None:
+            name = "cache_batch_idx" if block_table is None else "block_table"
+            _check_rows(name, rows, lengths, k_cache)
         if cache_leftpad is not None:
             # A wrong length or start must not lead into the next row.
             cache_leftpad = _check_leftpad(cache_leftpad, starts)
@@ -96,7 +99,7 @@ def flash_attn_with_kvcache(
         table = rows
         if rows is not None and (block_table is None or not _pages.is_page_size(k_cache.shape[1])):
             if k is not None and v is not None and not _pages.rows_adjoin(k_cache, v_cache):
-                _scatter((k_cache, v_cache), (k, v), rows, _positions(starts, new))
+                _pages.scatter((k_cache, v_cache), (k, v), rows, _positions(starts, new))
                 k = None
             k_cache, v_cache, table = _pages.cut(k_cache, v_cache, rows, cache_leftpad)
         if k is not None:
@@ -105,9 +108,14 @@ def flash_attn_with_kvcache(
 
 
 def _check_shapes(q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any) -> None:
-    require_axes("q", q, "batch", "queries", "heads", "head size")
     require_axes("k_cache", k_cache, "rows", "tokens", "heads", "head size")
     require_axes("v_cache", v_cache, *k_cache.shape[:3], "head size")
+    # Attention would refuse these too, but only after the cache has been written.
+    require_axes("q", q, "batch", "queries", "heads", k_cache.shape[3])
+    if k_cache.shape[2] and q.shape[2] % k_cache.shape[2]:
+        raise ValueError(
+            f"q has {q.shape[2]} heads; give a multiple of the cache's {k_cache.shape[2]}"
+        )
     if (k is None) != (v is None):
         raise ValueError("only one of k and v is given; give both, or neither")
     if k is not None:
@@ -161,6 +169,20 @@ def _check_room(given: int, new: int, capacity: int) -> int:
     return start
 
 
+def _check_rows(name: str, rows: Tensor, lengths: Tensor, cache: Tensor) -> None:
+    """Refuses a row that is in use and does not exist. Those beyond a sequence's end may be any."""
+    if not (_is_visible(rows) and _is_visible(lengths)):
+        return
+    count, length = cache.shape[:2]
+    is_used = torch.arange(rows.shape[1], device="cpu") * length < lengths[:, None]
+    if wrong := (is_used & ((rows < 0) | (rows >= count))).nonzero().tolist():
+        sequence, index = wrong[0]
+        raise ValueError(
+            f"{name} has {int(rows[sequence, index])} for sequence {sequence}, but the cache's "
+            f"first axis has {count} entries; give 0 to {count - 1}"
+        )
+
+
 def _check_leftpad(leftpad: Tensor, starts: Tensor) -> Tensor:
     if _is_visible(leftpad) and _is_visible(starts) and ((leftpad < 0) | (leftpad > starts)).any():
         raise ValueError("cache_leftpad must be between 0 and cache_seqlens, which counts it too")
@@ -174,16 +196,6 @@ def _is_visible(indices: Tensor) -> bool:
 
 def _positions(starts: Tensor, count: int) -> Tensor:
     return starts[:, None] + torch.arange(count, device=starts.device)
-
-
-def _scatter(
-    caches: Sequence[Tensor], tokens: Sequence[Tensor], rows: Tensor, positions: Tensor
-) -> None:
-    """Stores new tokens in caches whose pages can be read but not written."""
-    length = caches[0].shape[1]
-    where = rows.gather(1, positions // length), positions % length
-    for cache, new in zip(caches, tokens, strict=True):
-        cache[where] = new.to(cache.dtype)
 
 
 def _refuse_lone_rotary(cos: Any, sin: Any) -> None:

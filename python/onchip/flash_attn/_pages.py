@@ -6,6 +6,8 @@ pages, the rows can be reordered or entered part of the way along by a table alo
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -58,6 +60,28 @@ def cut(
         return x.as_strided(shape, (size * x.stride(1), *x.stride()[1:]))
 
     return view(k), view(v), table.flatten(1)
+
+
+def scatter(
+    caches: Sequence[Tensor], tokens: Sequence[Tensor], rows: Tensor, positions: Tensor
+) -> None:
+    """Stores new tokens in caches whose pages can be read but not written.
+
+    A token with no valid place is left out, and the host need not wait to learn which those are.
+    """
+    count, length = caches[0].shape[:2]
+    if not (positions.numel() and rows.numel() and length):
+        return
+    inside = positions.clamp(0, rows.shape[1] * length - 1)
+    row = rows.gather(1, inside // length)
+    is_valid = ((inside == positions) & (row >= 0) & (row < count)).flatten()
+    # Such a token repeats a valid one's write or, if there is none, stores what is there already.
+    own = torch.arange(is_valid.shape[0], device=is_valid.device)
+    source = torch.where(is_valid, own, is_valid.int().argmax())
+    where = row.flatten()[source].clamp(0, count - 1), inside.flatten()[source] % length
+    for cache, new in zip(caches, tokens, strict=True):
+        values = new.flatten(0, 1)[source].float()
+        cache[where] = torch.where(is_valid.any(), values, cache[where].float()).to(cache.dtype)
 
 
 def _pitch(k: Tensor, v: Tensor) -> int | None:
