@@ -12,8 +12,11 @@ mod llm;
 mod plan;
 mod tune;
 
+use std::error::Error;
+use std::num::{IntErrorKind, ParseIntError};
 use std::process::ExitCode;
 
+use clap::error::ContextKind;
 use clap::{Parser, Subcommand};
 
 use common::{Printer, Result, Verdict};
@@ -74,7 +77,18 @@ fn run(command: Command, printer: Printer) -> Result<Verdict> {
     }
 }
 
+/// The standard library words a count of 0 in terms of its own types.
+fn reword_zero(error: clap::Error) -> clap::Error {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<ParseIntError>());
+    match (cause.map(ParseIntError::kind), error.get(ContextKind::InvalidArg)) {
+        (Some(IntErrorKind::Zero), Some(flag)) => {
+            clap::Error::raw(error.kind(), format!("{flag} is 0; give at least 1\n"))
+        }
+        _ => error,
+    }
+}
+
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| reword_zero(error).exit());
     common::exit_code(run(cli.command, Printer::new(cli.json)))
 }

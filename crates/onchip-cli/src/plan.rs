@@ -88,11 +88,6 @@ fn seconds(text: &str) -> Result<Duration, String> {
     limit.ok_or_else(|| "write a number of seconds, such as 30 or 0.5".into())
 }
 
-fn same_file(a: &Path, b: &Path) -> bool {
-    let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    resolved(a) == resolved(b)
-}
-
 impl Args {
     fn planner(&self) -> Result<Planner> {
         let read = match self.file.to_str() {
@@ -132,12 +127,13 @@ impl Args {
             .filter_map(|(path, format)| Some((path.as_deref()?, format)))
             .collect();
         for (nth, &(path, format)) in files.iter().enumerate() {
-            let loses_input = same_file(path, &self.file) && !(from_csv && format == Format::Csv);
-            if loses_input || files[..nth].iter().any(|other| same_file(path, other.0)) {
+            file::check_writable(path)?;
+            let loses_input =
+                file::is_same(path, &self.file) && !(from_csv && format == Format::Csv);
+            if loses_input || files[..nth].iter().any(|other| file::is_same(path, other.0)) {
                 return Err(Error::input("it is named twice; give each output a file of its own")
                     .about(path.display()));
             }
-            file::check_writable(path)?;
         }
         Ok(files)
     }

@@ -130,8 +130,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
 
 fn check_output(args: &Args) -> Result<()> {
     let Some(output) = &args.output else { return Ok(()) };
-    let real = |path| std::fs::canonicalize(path).ok();
-    if real(output).is_some_and(|output| Some(output) == real(&args.input)) {
+    if file::is_same(output, &args.input) {
         let message = "the results would replace the input; name another file";
         return Err(Error::input(message).about(format_args!("-o {}", output.display())));
     }

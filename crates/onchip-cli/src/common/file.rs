@@ -12,8 +12,17 @@ pub fn cannot_read(path: &Path, error: &io::Error) -> Error {
     Error::input(format!("cannot read {}: {error}; check the path", path.display()))
 }
 
+/// Whether both lead to one file, which need not exist yet.
+pub fn is_same(a: &Path, b: &Path) -> bool {
+    let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    resolved(a) == resolved(b)
+}
+
 /// Fails if `path` could not be written, so that a command can say so before it does long work.
 pub fn check_writable(path: &Path) -> Result<()> {
+    if path.as_os_str() == "-" {
+        return Err(Error::input("an output cannot be -; name a file, or /dev/stdout"));
+    }
     match is_stream(path) {
         true => Ok(()),
         false => draft(path).map(drop).map_err(|error| cannot_write(path, &error)),

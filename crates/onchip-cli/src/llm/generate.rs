@@ -1,6 +1,8 @@
 //! `onchip generate`.
 
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -228,20 +230,26 @@ impl Generator<'_, '_> {
     }
 }
 
-/// A slip of the hand must not put logits in the place of weights, or of the prompt cache.
+/// A slip of the hand must not put logits in the place of a prompt, a model's file or the prompt cache.
 fn check_logits_path(path: &Path, storage: &StorageArgs) -> Result<()> {
-    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    if storage.prompt_cache.as_deref().is_some_and(|cache| real(cache) == real(path)) {
+    if storage.prompt_cache.as_deref().is_some_and(|cache| file::is_same(cache, path)) {
         return Err(Error::input("--logits and --prompt-cache name one file; give each its own"));
     }
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    if path.exists() && name.starts_with("model") && path.with_file_name("config.json").exists() {
+    if path.metadata().is_ok_and(|old| old.is_file() && old.len() > 0) && !holds_logits(path) {
         return Err(Error::input(format!(
-            "--logits {} is a model's own file; name another",
+            "--logits {} holds something else, so it is not replaced; name another file, or delete it",
             path.display()
         )));
     }
     file::check_writable(path)
+}
+
+fn holds_logits(path: &Path) -> bool {
+    // In safetensors, the header follows its length.
+    const HEADER: &[u8] = br#"{"logits":"#;
+    let mut start = [0; size_of::<u64>() + HEADER.len()];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
+    read.is_ok() && start.ends_with(HEADER)
 }
 
 fn save_logits(path: &Path, answer: &Answer, vocabulary: usize) -> Result<()> {
