@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -289,6 +290,14 @@ def test_a_trace_runs_on_other_tensors(trace):
     traced = trace(Layer(), tuple(qkv(F32, "cpu", **SMALL).values()))
     others = qkv(F32, "cpu", queries=7, keys=12).values()
     assert torch.equal(traced(*others), Layer()(*others))
+
+
+def test_operators_take_the_calls_that_saved_programs_hold():
+    frozen = (Path(__file__).parent / "frozen/operators-v1.txt").read_text().splitlines()
+    assert len(frozen) == 18
+    for old in map(torch._C.parse_schema, frozen):
+        operator = getattr(torch.ops.onchip, old.name.removeprefix("onchip::")).default
+        assert operator._schema.is_backward_compatible_with(old), old.name
 
 
 def test_a_kv_cache_refuses_to_be_traced():

@@ -1,5 +1,8 @@
 """Quantised keys and values, FP8 tensors and their scales."""
 
+import io
+import pickle
+
 import numpy as np
 import pytest
 
@@ -160,6 +163,22 @@ def test_an_e5m2_cache_with_a_scale_for_the_whole_tensor():
 
 
 X = torch.zeros(1, 4, 2, 64)
+
+
+def test_it_pickles_and_a_pickle_of_the_first_release_still_loads():
+    held = QuantizedKv.quantize(randn(3, 2, 40), "int4")
+    assert torch.equal(pickle.loads(pickle.dumps(held)).dequantize(), held.dequantize())
+    assert held.__reduce__() == (QuantizedKv, (held.codes, held.scales, "int4", 40))
+
+    # The arrays are their own library's to pickle, so the sample only names them.
+    class Frozen(pickle.Unpickler):
+        def persistent_load(self, name):
+            return getattr(held, name)
+
+    frozen = io.BytesIO(b"conchip\nQuantizedKv\n(Pcodes\nPscales\nVint4\nI40\ntR.")
+    assert torch.equal(Frozen(frozen).load().dequantize(), held.dequantize())
+
+
 HELD = QuantizedKv.zeros(X.shape, "int8", like=X)
 
 

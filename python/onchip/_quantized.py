@@ -126,6 +126,10 @@ class QuantizedKv(Blocks):
         """Indexes both arrays, along any axes but the last."""
         return type(self)(self._codes[index], self._scales[index], self._format, self._head_dim)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle holds only the constructor's arguments, which no release changes.
+        return type(self), (self._codes, self._scales, self._format, self._head_dim)
+
     def __repr__(self) -> str:
         return f"<onchip.QuantizedKv {self._format} {list(self.shape)}>"
 

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use onchip::{Codec, KvFormat, SpillOptions, bf16};
+use onchip::{Codec, Device, KvCache, KvFormat, SaveOptions, SavedKv, SpillOptions, bf16};
 use onchip_llm::{Model, SavedText, Session, SessionOptions, WeightType};
 use serde_json::{Value, json};
 
@@ -82,4 +82,18 @@ fn a_text_of_version_1_is_restored_into_its_own_model_alone() {
         (model(json!({ "rope_theta": 500.0 }), WeightType::F32, 1), "another model"),
     ];
     others.iter().for_each(|(model, words)| assert_refused(restore(model, options()), &[words]));
+}
+
+#[test]
+fn a_text_of_a_later_version_is_refused() {
+    let frozen = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/llm/text-v1.kv");
+    let (device, saved) = (Device::cpu().unwrap(), SavedKv::open(frozen).unwrap());
+    let mut cache = KvCache::new(&device, &saved.options(), 4).unwrap();
+    let sequences = cache.restore(&device, &saved).unwrap();
+    let mut metadata = saved.metadata().to_vec();
+    metadata[b"onchip text\n".len()] = 2;
+    let folder = tempfile::tempdir().unwrap();
+    let later = folder.path().join("later.kv");
+    cache.save(&device, &sequences, &later, &SaveOptions::new().metadata(&metadata)).unwrap();
+    assert_refused(SavedText::open(&later), &["version 2", "update onchip"]);
 }

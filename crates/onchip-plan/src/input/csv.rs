@@ -83,6 +83,9 @@ impl Header {
         let column = |cell: &str| {
             let name =
                 unquoted(cell.trim_start_matches(['#', '\u{feff}', ' '])).to_ascii_lowercase();
+            let name = name.strip_suffix("(bytes)").map_or(&*name, str::trim_end);
+            // As TOML spells it.
+            let name = if name == "align" { "alignment" } else { name };
             NAMES.into_iter().find(|known| known.1 == name).map(|known| known.0)
         };
         Self { line, delimiter, columns: cells.iter().map(column).collect(), cells }

@@ -8,6 +8,16 @@ fn solved(bytes: impl AsRef<[u8]>) -> String {
 }
 
 #[test]
+fn alignment_is_honoured_under_each_of_its_names() {
+    for name in ["alignment", "align", "Alignment (bytes)"] {
+        assert_eq!(
+            solved(format!("id,lower,upper,Size (Bytes),{name}\na,0,2,5,64\nb,0,2,3,64\n")),
+            "id,lower,upper,size,alignment,offset\na,0,2,5,64,0\nb,0,2,3,64,64\n"
+        );
+    }
+}
+
+#[test]
 fn a_table_reads_the_same_however_it_was_saved() {
     let plain = "id,lower,upper,size\ncafé,0,2,2048\nb,1,3,16\n";
     let expected = "id,lower,upper,size,offset\ncafé,0,2,2048,0\nb,1,3,16,2048\n";

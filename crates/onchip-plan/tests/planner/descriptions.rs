@@ -75,6 +75,14 @@ fn version_1_still_reads_and_writes_the_same() {
 }
 
 #[test]
+fn version_1_still_reads_as_csv_and_json() {
+    let solve = |name| Planner::from_file(format!("{FROZEN}/{name}")).unwrap().solve().unwrap();
+    let table = std::fs::read_to_string(format!("{FROZEN}/table-v1.csv")).unwrap();
+    assert_eq!(solve("table-v1.csv").to_csv().unwrap(), table);
+    assert_eq!(solve("description-v1.json").shared_bytes(), 16384);
+}
+
+#[test]
 fn the_format_is_told_from_the_contents() {
     let texts = [
         "id,lower,upper,size\na,0,1,2048",
