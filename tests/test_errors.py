@@ -100,7 +100,7 @@ LSE = np.zeros((2, 4, 5), np.float32)
         ([], [], ValueError, "at least one"),
         ([X, X], [LSE], ValueError, "2 outs and 1 lses"),
         (None, [LSE], TypeError, "outs is a NoneType"),
-        ([X, None], [LSE, LSE], TypeError, r"outs\[1\] is a NoneType"),
+        ([X, None], [LSE, LSE], TypeError, r"outs\[1\] is None, but it is required"),
         ([X, X[:1]], [LSE, LSE], ValueError, r"outs\[1\] has shape"),
         ([X], [LSE.astype(np.float16)], TypeError, r"lses\[0\] is f16"),
         ([X], [LSE.swapaxes(1, 2)], ValueError, r"lses\[0\] has shape"),

@@ -94,7 +94,7 @@ def test_faults_are_pythons_own_errors(tmp_path):
         cache.save(batch, path, codec="gzip")
     with pytest.raises(TypeError, match="give bytes"):
         cache.save(batch, path, metadata="text")
-    with pytest.raises(OSError, match="absent"):
+    with pytest.raises(FileNotFoundError, match="absent"):
         cache.restore(tmp_path / "absent")
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="truncated"):
@@ -159,7 +159,7 @@ def test_a_cache_that_spills_is_exact(platform, dtype, tolerance, tmp_path):
     cache = onchip.SpillingKvCache(dtype, 1, 64, **options)
     for start, end, window in ((0, 500, None), (500, 501, None), (501, 700, 90)):
         cache.append(k[:, start:end], v[:, start:end])
-        found = cache.attention(q[:, start:end], window=window)
+        found = cache.attention(q[:, start:end], window=(window, 0))
         assert found.dtype == dtype
         expected = causal(q[:, start:end], k[:, :end], v[:, :end], window)
         np.testing.assert_allclose(found, expected, atol=tolerance)
@@ -195,12 +195,12 @@ def test_spilling_follows_pytorchs_stream(torch_gpu, kv_format, tmp_path):
 def test_keys_and_values_are_streamed_from_a_file_within_a_budget(tmp_path):
     q, k, v = normal(1, 4, 2, 64), normal(1, 3000, 1, 64), normal(1, 3000, 1, 32)
     (tmp_path / "file").write_bytes(b"odd" + k.tobytes() + v.tobytes())
-    file = onchip.KvFile(tmp_path / "file", k.dtype, k=(3, k.shape), v=(3 + k.nbytes, v.shape))
+    file = onchip.RawKvFile(tmp_path / "file", k.dtype, k=(3, k.shape), v=(3 + k.nbytes, v.shape))
     with onchip.device_options(memory_budget=200_000):
         np.testing.assert_allclose(file.attention(q, causal=True), causal(q, k, v), atol=1e-5)
     assert onchip.last_report().memory.strategy == "streamed"
     assert onchip.last_report().scratch_bytes <= 200_000
     with pytest.raises(ValueError, match="does not fit"):
-        onchip.KvFile(tmp_path / "file", "f32", k=(3, k.shape), v=(4 + k.nbytes, v.shape))
+        onchip.RawKvFile(tmp_path / "file", "f32", k=(3, k.shape), v=(4 + k.nbytes, v.shape))
     with pytest.raises(FileNotFoundError):
-        onchip.KvFile(tmp_path / "absent", "f32", k=(0, k.shape), v=(0, v.shape))
+        onchip.RawKvFile(tmp_path / "absent", "f32", k=(0, k.shape), v=(0, v.shape))

@@ -184,7 +184,7 @@ FROM_GGML = onchip.QuantizedWeights.from_ggml
     ("call", "error", "words"),
     [
         (lambda: onchip.linear([[1.0]], X), TypeError, "x is a list"),
-        (lambda: onchip.linear(X, None), TypeError, "w is a NoneType"),
+        (lambda: onchip.linear(X, None), TypeError, "w is None, but it is required"),
         (lambda: onchip.linear(X.astype("f8"), X), TypeError, "x is float64; convert"),
         (lambda: onchip.linear(X, X.astype("f8")), TypeError, "w is float64"),
         (lambda: onchip.linear(X.astype("f2"), X), TypeError, "x is f16, but w is f32"),
@@ -203,7 +203,7 @@ FROM_GGML = onchip.QuantizedWeights.from_ggml
         (lambda: onchip.matmul(X, X), ValueError, "permute it"),
         (lambda: onchip.matmul(X[0], X.T), ValueError, r"must be \[M, K\]"),
         (lambda: onchip.rms_norm(X, X), ValueError, "weight has shape"),
-        (lambda: onchip.rms_norm(X, None), TypeError, "weight is a NoneType"),
+        (lambda: onchip.rms_norm(X, None), TypeError, "weight is None, but it is required"),
         (lambda: onchip.rms_norm(X, X[0], eps=-1), ValueError, "eps is -1"),
         (lambda: onchip.rms_norm(X, X[0], eps="1e-5"), TypeError, "give a number"),
         (lambda: onchip.layer_norm(X, X[0], residual=X[:2]), ValueError, "residual has shape"),

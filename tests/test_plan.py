@@ -32,7 +32,7 @@ def test_typed_buffers_are_placed_and_written_out():
     assert (result["k"].offset, result["k"].stage_stride, result["k"].live) == (0, 8192, ((0, 2),))
     assert result["row"].fields == {"flag": 16384, "sum": 16388}
     assert list(result) == ["k", "out", "row"] and result.tensor is None
-    assert result.occupancy(128, 64) == (5, 20, "shared memory")
+    assert result.occupancy(128, 64) == plan.Occupancy(5, 20, "shared memory")
     assert "const K_STAGES: u32 = 2u;" in result.constants("wgsl")
     assert json.loads(result.to_json())["target"] == "sm_89"
     assert result.to_csv().splitlines()[2] == "out,2,3,16384,1,0"
@@ -93,7 +93,7 @@ def test_running_out_of_time_is_not_called_impossible():
         (lambda: plan.solve([], time_limit=-1), ValueError, "time_limit"),
         (lambda: plan.solve([], program=[Step("s", reads="ab")]), ValueError, "reads"),
         (lambda: plan.solve([]).constants("c"), ValueError, "unknown language"),
-        (lambda: plan.solve_file("missing.csv"), ValueError, "missing.csv"),
+        (lambda: plan.solve_file("missing.csv"), FileNotFoundError, "missing.csv"),
         (lambda: plan.bank_conflicts(Buffer("a", 4), "row"), ValueError, "no tensor"),
     ],
 )

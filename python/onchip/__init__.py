@@ -14,7 +14,7 @@ from ._devices import DeviceInfo, device_options, devices, energy_meter, set_num
 from ._errors import UnsupportedError
 from ._kernels import last_report, warm
 from ._kv_cache import KvCache, KvStep
-from ._kv_file import KvFile
+from ._kv_file import RawKvFile
 from ._layers import (
     QuantizedWeights,
     add,
@@ -43,12 +43,12 @@ __all__ = [
     "DeviceInfo",
     "EnergyMeter",
     "KvCache",
-    "KvFile",
     "KvStep",
     "MemoryPlan",
     "Occupancy",
     "QuantizedKv",
     "QuantizedWeights",
+    "RawKvFile",
     "Report",
     "Rope",
     "SaveReport",

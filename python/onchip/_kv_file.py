@@ -14,7 +14,7 @@ from ._options import format_name, whole_number
 from ._saved import Path
 
 
-class KvFile:
+class RawKvFile:
     """Two row-major tensors anywhere in one file, as a safetensors file holds them.
 
     A CPU reads them a piece at a time, each while it works on the one before, and within
@@ -33,13 +33,13 @@ class KvFile:
         self, path: Path, dtype: Any, *, k: tuple[int, Sequence[int]], v: tuple[int, Sequence[int]]
     ) -> None:
         keys, values = _place("k", k), _place("v", v)
-        file = _native.KvFile(path, format_name(dtype), keys, values)
+        file = _native.RawKvFile(path, format_name(dtype), keys, values)
         self._source = _serving.Layer(file, 0, values[1][-1] if values[1] else 0, _queue)
 
     def attention(self, q: Any, **options: Any) -> Any:
         """`onchip.attention` over these keys and values, with no gradient."""
         for name in sorted({"page_table", "kv_lengths", "device"}.intersection(options)):
-            raise TypeError(f"a KvFile takes no {name}; leave it out")
+            raise TypeError(f"a RawKvFile takes no {name}; leave it out")
         return attention(q, self._source, self._source, **options)
 
 

@@ -190,10 +190,10 @@ class SpillingKvCache:
     def figures(self) -> tuple[int, int, int, int]: ...
 
 @final
-class KvFile:
+class RawKvFile:
     def __new__(
         cls, path: _Path, format: str, k: tuple[int, Sequence[int]], v: tuple[int, Sequence[int]]
-    ) -> KvFile: ...
+    ) -> RawKvFile: ...
     def serve(
         self,
         queue: _Queue,

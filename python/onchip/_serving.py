@@ -29,11 +29,11 @@ class Blocks:
 
 
 class Layer:
-    """Stands for both `k` and `v` in `attention`: a layer of a `KvCache`, or a `KvFile`."""
+    """Stands for both `k` and `v` in `attention`: a layer of a `KvCache`, or a `RawKvFile`."""
 
     def __init__(
         self,
-        cache: _native.KvCache | _native.KvFile,
+        cache: _native.KvCache | _native.RawKvFile,
         index: int,
         value_dim: int,
         find_queue: Callable[[Library, Raw], Queue],

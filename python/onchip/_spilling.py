@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from . import _native, _serving, _streams
@@ -78,18 +79,18 @@ class SpillingKvCache(Resident):
         q: Any,
         *,
         layer: int = 0,
-        window: int | None = None,
+        window: Sequence[int | None] | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         rope: Rope | None = None,
     ) -> Any:
         """Causal attention of a layer's last tokens, ``q [1, queries, heads, head_dim]``.
 
-        `window` keeps a query's own key and so many before it. The rest are as in `attention`.
+        The options are as in `attention`. Of `window`, only the left side matters.
         """
         library = library_of("q", q)
         scores = (
-            window_sides((window, None))[0],
+            None if window is None else window_sides(window)[0],
             None if scale is None else number("scale", scale),
             None if softcap is None else number("softcap", softcap),
         )

@@ -30,11 +30,15 @@ mod suite;
 mod tensor;
 
 pub use expected::{Comparison, Expected, ExpectedTensor};
+#[doc(hidden)]
 pub use fuzz::fuzz;
 pub use layer::{Layer, Operation};
 pub use problem::{Options, Problem};
 pub use random::Random;
 pub use serving::Serving;
+#[doc(hidden)]
 pub use skip::available;
-pub use suite::{Event, Outcome, Status, Suite, Summary, required_devices};
+#[doc(hidden)]
+pub use suite::required_devices;
+pub use suite::{Event, Outcome, Status, Suite, Summary};
 pub use tensor::Tensor;

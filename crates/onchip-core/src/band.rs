@@ -4,6 +4,7 @@ use core::ops::Range;
 
 /// Where the diagonal lies when there are not as many queries as keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Align {
     /// The last query sits on the last key, as when the queries continue a cached prefix.
     #[default]
@@ -14,6 +15,7 @@ pub enum Align {
 
 /// The keys around the diagonal that stay visible. Causal is a band with `right == Some(0)`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Band {
     /// Keys kept before the diagonal; `None` keeps all.
     pub left: Option<usize>,
@@ -24,6 +26,11 @@ pub struct Band {
 }
 
 impl Band {
+    /// Keeps so many keys on each side of the diagonal.
+    pub const fn new(left: Option<usize>, right: Option<usize>, align: Align) -> Self {
+        Self { left, right, align }
+    }
+
     /// The key on which query 0 sits; negative when it lies before the first key.
     pub fn diagonal(&self, queries: usize, keys: usize) -> i64 {
         match self.align {

@@ -61,6 +61,7 @@ impl IntegerDots {
 
     /// Whether many rows are multiplied by codes of so many bits sooner as floats. Without VNNI, 64 products
     /// of 8 bits take four AVX-512 instructions either way, and as floats they need no scaling.
+    #[doc(hidden)]
     pub fn trails_floats(self, bits: usize) -> bool {
         match (self.0, bits) {
             #[cfg(target_arch = "x86_64")]

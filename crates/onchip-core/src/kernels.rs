@@ -134,7 +134,10 @@ impl Kernels {
             None => dispatch!(self, |s| forward::run(s, work, ending, scratch)),
         }
     }
+}
 
+#[doc(hidden)]
+impl Kernels {
     /// [`forward`](Self::forward) for a block that has only a share of the keys. It writes its rows of
     /// share number `share.1` in `share.0`, which is f32 `[rows, kv_heads * shares, padded value_dim + 2]`.
     pub fn forward_share(

@@ -16,12 +16,15 @@
 //! assert!(tiling.forward_scratch() <= scratch.len());
 //!
 //! let mut out = [0.0_f32; 2];
-//! let outputs = Outputs { out: TensorMut::new(&mut out, [2, 1, 1]).unwrap(), lse: None };
+//! let outputs = Outputs::new(TensorMut::new(&mut out, [2, 1, 1]).unwrap(), None);
 //! for block in sequence.blocks(&tiling) {
 //!     Kernels::portable().forward(&sequence, &tiling, &block, &outputs, &mut scratch);
 //! }
 //! assert_eq!(out, [2.0, 2.0]);
 //! ```
+//!
+//! What these pages show, the forward pass of attention, is stable. The other kernels are hidden: they are public only
+//! for `onchip`, which asks for one exact version of this crate, and they may change in any release.
 
 #![cfg_attr(not(test), no_std)]
 
@@ -29,10 +32,10 @@ mod attention;
 mod band;
 mod cache;
 mod ceiling;
-
 mod dropout;
 mod integers;
 mod kernels;
+#[doc(hidden)]
 pub mod layer;
 mod level;
 mod lookahead;
@@ -45,14 +48,17 @@ mod sweep;
 mod tensor;
 mod tile;
 
-pub use attention::{
-    BiasPatch, Block, Gradients, InOrder, Outputs, Partial, Sequence, Tiling, Turns, Upstream,
-    needs_residuals,
-};
+#[doc(hidden)]
+pub use attention::{BiasPatch, Gradients, InOrder, Partial, Turns, Upstream, needs_residuals};
+pub use attention::{Block, Outputs, Sequence, Tiling};
 pub use band::{Align, Band};
-pub use cache::{Kv, KvMut, NewTokens, Pages};
+pub use cache::Kv;
+#[doc(hidden)]
+pub use cache::{KvMut, NewTokens, Pages};
+#[doc(hidden)]
 pub use dropout::{Dropout, DropoutStream};
 pub use integers::IntegerDots;
 pub use kernels::{Family, Kernels};
+#[doc(hidden)]
 pub use rope::Rope;
 pub use tensor::{Element, Format, Tensor, TensorMut};

@@ -1,6 +1,6 @@
 //! The planner's one error type.
 
-use std::fmt;
+use std::{fmt, io};
 
 /// The result of a planner call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,6 +17,8 @@ pub enum ErrorKind {
     NotFound,
     /// The verifier rejected the solver's placement, which is a fault in the planner.
     Unsound,
+    /// The description's file could not be read, for this reason.
+    Io(io::ErrorKind),
 }
 
 /// The figures behind a failure to fit, in bytes or columns.

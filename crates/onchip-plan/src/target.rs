@@ -192,7 +192,7 @@ impl FromStr for Target {
         Self::known().into_iter().find(|target| target.name == name).ok_or_else(|| {
             let nvidia: Vec<String> = NVIDIA.iter().map(|row| format!("sm_{}", row.0)).collect();
             Error::invalid(format!(
-                "unknown target {text:?}: use {}, apple3 to apple10 or webgpu, or give a capacity",
+                "unknown target {text:?}: use {}, apple3 to apple10 or webgpu",
                 nvidia.join(", ")
             ))
         })

@@ -1,8 +1,10 @@
 //! Turns onchip's errors into Python's.
 
+use std::io;
+
 use onchip::ErrorKind;
 use pyo3::PyErr;
-use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 
 pyo3::import_exception!(onchip._errors, UnsupportedError);
 
@@ -13,7 +15,7 @@ pub struct Failure(PyErr);
 
 impl From<onchip::Error> for Failure {
     fn from(error: onchip::Error) -> Self {
-        Self(exception(error.kind(), error.to_string()))
+        Self(exception(&error, error.to_string()))
     }
 }
 
@@ -31,16 +33,19 @@ impl From<Failure> for PyErr {
 
 /// The error, said of the tensor called `name`.
 pub fn about(name: &str, error: onchip::Error) -> Failure {
-    Failure(exception(error.kind(), format!("{name}: {error}")))
+    Failure(exception(&error, format!("{name}: {error}")))
 }
 
-fn exception(kind: ErrorKind, message: String) -> PyErr {
-    match kind {
+fn exception(error: &onchip::Error, message: String) -> PyErr {
+    match error.kind() {
         ErrorKind::InvalidInput => PyValueError::new_err(message),
         ErrorKind::WrongType => PyTypeError::new_err(message),
         ErrorKind::Unsupported => UnsupportedError::new_err(message),
         ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
-        ErrorKind::Io => PyOSError::new_err(message),
+        // This picks the subclass of OSError, such as FileNotFoundError.
+        ErrorKind::Io => {
+            io::Error::new(error.io_kind().unwrap_or(io::ErrorKind::Other), message).into()
+        }
         _ => PyRuntimeError::new_err(message),
     }
 }

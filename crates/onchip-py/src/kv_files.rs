@@ -137,12 +137,12 @@ impl SpillingKvCache {
     }
 }
 
-/// What `onchip.KvFile` holds.
+/// What `onchip.RawKvFile` holds.
 #[pyclass(frozen, module = "onchip._native")]
-pub struct KvFile(onchip::KvFile);
+pub struct RawKvFile(onchip::RawKvFile);
 
 #[pymethods]
-impl KvFile {
+impl RawKvFile {
     #[new]
     fn open(
         path: PathBuf,
@@ -157,7 +157,7 @@ impl KvFile {
                 format!("cannot read {}: {cause}", path.display()),
             ))
         })?;
-        Ok(Self(onchip::KvFile::new(file, dtype, (k.0, &k.1), (v.0, &v.1))?))
+        Ok(Self(onchip::RawKvFile::new(file, dtype, (k.0, &k.1), (v.0, &v.1))?))
     }
 
     /// As `KvCache.serve`. There is only one layer.

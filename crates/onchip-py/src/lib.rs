@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::kv_cache::{KvCache, SequenceId};
     #[pymodule_export]
-    use crate::kv_files::{KvFile, SavedKv, SpillingKvCache};
+    use crate::kv_files::{RawKvFile, SavedKv, SpillingKvCache};
     #[pymodule_export]
     use crate::merge::merge;
     #[pymodule_export]

@@ -18,6 +18,7 @@ fn raise(error: onchip_plan::Error) -> PyErr {
     let details = (error.to_string(), error.shortfall(), error.peak().to_vec());
     match error.kind() {
         ErrorKind::Invalid => PyValueError::new_err(details.0),
+        ErrorKind::Io(cause) => std::io::Error::new(cause, details.0).into(),
         ErrorKind::CannotFit => CannotFitError::new_err(details),
         ErrorKind::NotFound => NotFoundError::new_err(details),
         _ => PyRuntimeError::new_err(details.0),

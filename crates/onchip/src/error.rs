@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::fmt;
+use std::{fmt, io};
 
 /// A result whose error is onchip's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,18 +33,34 @@ pub enum ErrorKind {
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
+    io_kind: Option<io::ErrorKind>,
     message: Box<str>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, io_kind: None, message: message.into() }
+    }
+
+    pub(crate) fn caused_by(self, cause: &io::Error) -> Self {
+        Self { io_kind: Some(cause.kind()), ..self }
+    }
+
+    /// Puts the file at fault before the message.
+    #[cfg(feature = "kv-files")]
+    pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message).into(), ..self }
     }
 
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// What the system said of the file, for an [`ErrorKind::Io`] that came from it.
+    pub fn io_kind(&self) -> Option<io::ErrorKind> {
+        self.io_kind
     }
 }
 

@@ -49,6 +49,7 @@ pub use kv_cache::{
 };
 pub use kv_cache::{KvCache, KvCacheOptions, SequenceId};
 pub use onchip_core::Align;
+pub use onchip_plan::{Plan, Target};
 pub use ops::append::KvAppend;
 pub use ops::attention::{
     Attention, AttentionBackward, AttentionGradients, AttentionResult, GradientsMut, OutputsMut,
@@ -59,8 +60,8 @@ pub use ops::layer::{
 pub use ops::merge::{Merge, MergeResult};
 pub use recording::Recording;
 pub use spec::{
-    AttentionSpec, Ceilings, Compute, DeviceInfo, DeviceOptions, KvFile, MemoryPlan,
-    MemoryStrategy, Occupancy, PowerMode, Progress, QuantizedMatrix, Report, Rope, RopeScaling,
+    AttentionSpec, Ceilings, Compute, DeviceInfo, DeviceOptions, MemoryPlan, MemoryStrategy,
+    Occupancy, PowerMode, Progress, QuantizedMatrix, RawKvFile, Report, Rope, RopeScaling,
     RopeValue, Tiles, WeightFormat, Yarn,
 };
 pub use tensor::{DType, Element, Kv, KvFormat, KvView, KvViewMut, Location, View, ViewMut};

@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use onchip::{
-    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut, KvFile,
-    OutputsMut, PowerMode, Progress,
+    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut, OutputsMut,
+    PowerMode, Progress, RawKvFile,
 };
 
 fn wave(shape: &[usize]) -> Buffer {
@@ -34,8 +34,9 @@ fn a_file_that_is_too_short_is_an_error() {
     let (device, q, shape) = (Device::cpu().unwrap(), wave(&[1, 2, 1, 8]), [1, 100, 1, 8]);
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&wave(&shape).to_bytes().unwrap()).unwrap();
-    let open =
-        |offset| KvFile::new(file.try_clone().unwrap(), DType::F32, (0, &shape), (offset, &shape));
+    let open = |offset| {
+        RawKvFile::new(file.try_clone().unwrap(), DType::F32, (0, &shape), (offset, &shape))
+    };
     assert_eq!(open(1).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(open(u64::MAX).unwrap_err().kind(), ErrorKind::InvalidInput);
 
@@ -58,7 +59,7 @@ fn a_streamed_backward_pass_has_the_same_bits_on_any_threads() {
     let (q, k) = (wave(&[2, 300, 4, 32]), wave(&[2, 900, 1, 32]));
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&k.to_bytes().unwrap()).unwrap();
-    let file = KvFile::new(file, DType::F32, (0, k.shape()), (0, k.shape())).unwrap();
+    let file = RawKvFile::new(file, DType::F32, (0, k.shape()), (0, k.shape())).unwrap();
     let gradients = |call: Attention<'_>, threads| {
         let device = Device::open(DeviceId::Cpu, &DeviceOptions::new().threads(threads)).unwrap();
         let (progress, call) = (Progress::new(), call.causal(true));

@@ -23,10 +23,8 @@ fn attend(out: &mut [f16], lse: &mut [f32], scratch: &mut [f32]) {
     let mut sequence = Sequence::new(q, k, v, 1.0 / libm::sqrtf(HEAD_DIM as f32));
     sequence.band.right = Some(0);
     sequence.int8 = Some(IntegerDots::portable());
-    let outputs = Outputs {
-        out: TensorMut::new(out, SHAPE).unwrap(),
-        lse: TensorMut::new(lse, [TOKENS, 1, 1]),
-    };
+    let outputs =
+        Outputs::new(TensorMut::new(out, SHAPE).unwrap(), TensorMut::new(lse, [TOKENS, 1, 1]));
     for block in sequence.blocks(&TILING) {
         Kernels::portable().forward(&sequence, &TILING, &block, &outputs, scratch);
     }

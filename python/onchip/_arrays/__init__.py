@@ -53,6 +53,8 @@ def owns(library: Library, value: Any) -> bool:
 def require(library: Library, name: str, array: Any) -> None:
     """Refuses a mix of libraries, which would lose gradients and the order of streams."""
     if not owns(library, array):
+        if array is None:
+            raise TypeError(f"{name} is None, but it is required; give a {library.name}")
         raise TypeError(
             f"{name} is a {type(array).__name__}, but the call's first array is a {library.name}; "
             "convert it to one too"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import _native
@@ -17,7 +18,8 @@ class Move(NamedTuple):
     size: int
 
 
-class ArenaStats(NamedTuple):
+@dataclass(frozen=True)
+class ArenaStats:
     """An arena's figures, in bytes."""
 
     capacity: int

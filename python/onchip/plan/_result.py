@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from .. import _native
 from .._options import whole_number
@@ -69,7 +69,8 @@ class Placement:
     overlay: str | None = None
 
 
-class Occupancy(NamedTuple):
+@dataclass(frozen=True)
+class Occupancy:
     """What one multiprocessor holds at once."""
 
     blocks: int

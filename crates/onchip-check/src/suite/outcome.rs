@@ -84,6 +84,7 @@ impl Summary {
     }
 
     /// Each family, with how many passes passed, failed and were skipped.
+    #[doc(hidden)]
     pub fn counts(&self) -> Vec<(&str, [usize; 3])> {
         tally(self.outcomes.iter().map(|outcome| {
             let column = match outcome.status {
@@ -96,6 +97,7 @@ impl Summary {
     }
 
     /// Each family and reason for a skip, with how many passes it covers.
+    #[doc(hidden)]
     pub fn skips(&self) -> Vec<((&str, &str), usize)> {
         let skips = self.outcomes.iter().filter_map(|outcome| match &outcome.status {
             Status::Skipped(reason) => Some(((outcome.family.as_str(), reason.as_str()), 0)),

@@ -1,6 +1,6 @@
 //! The tensors of a call, from a file to a device.
 
-use onchip::{Attention, Buffer, DType, Device, Kv, KvFile, Rope};
+use onchip::{Attention, Buffer, DType, Device, Kv, RawKvFile, Rope};
 use onchip_check::{Options, Problem, Serving, Tensor};
 
 use super::stored::{Indices, Stored};
@@ -56,7 +56,7 @@ pub struct Inputs {
     pub k: Buffer,
     pub v: Buffer,
     /// If there is one, `k` and `v` are empty.
-    kv_file: Option<KvFile>,
+    kv_file: Option<RawKvFile>,
     pub bias: Option<Buffer>,
     mask: Option<Buffer>,
     alibi_slopes: Option<Buffer>,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use onchip::{Buffer, DType, Device, KvFile};
+use onchip::{Buffer, DType, Device, RawKvFile};
 
 use super::tensor_file::TensorFile;
 use crate::common::{Error, Result};
@@ -52,7 +52,7 @@ impl<'a> Output<'a> {
 
 /// Where the gradients of keys and values that are streamed wait to be saved. It has no name.
 pub struct GradientFile {
-    pub tensors: KvFile,
+    pub tensors: RawKvFile,
     file: File,
     dtype: DType,
     /// The offset and shape of each.
@@ -79,7 +79,7 @@ impl GradientFile {
                 "cannot hold d_k and d_v in {folder}: {error}; give -o a folder that has room"
             ))
         })?;
-        let tensors = KvFile::new(handle, dtype, (0, &k.shape), (k_bytes, &v.shape))?;
+        let tensors = RawKvFile::new(handle, dtype, (0, &k.shape), (k_bytes, &v.shape))?;
         Ok(Self {
             tensors,
             file,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use onchip::{Buffer, DType, Device, KvFile, View};
+use onchip::{Buffer, DType, Device, RawKvFile, View};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -62,13 +62,13 @@ impl Stored<'_> {
     }
 
     /// Leaves these keys, and their values, in the file.
-    pub fn in_file(&self, v: &Self) -> Result<KvFile> {
+    pub fn in_file(&self, v: &Self) -> Result<RawKvFile> {
         let dtype = self.float_or_fp8_type()?;
         if v.info.dtype != self.info.dtype {
             return Err(v.wrong_type(&format!("convert it to {dtype} like k")));
         }
         let [k, v] = [self.info, v.info].map(|info| (self.file.offset(info), &info.shape[..]));
-        Ok(KvFile::new(self.file.handle()?, dtype, k, v)?)
+        Ok(RawKvFile::new(self.file.handle()?, dtype, k, v)?)
     }
 
     /// As [`any_floats`](Self::any_floats), always as f32.

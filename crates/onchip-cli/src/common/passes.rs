@@ -1,8 +1,8 @@
 //! Attention with its kernels compiled and its memory allocated, so that a run can be timed.
 
 use onchip::{
-    Attention, AttentionBackward, Buffer, DType, Device, GradientsMut, KvFile, MemoryPlan,
-    OutputsMut, Report, Result, View,
+    Attention, AttentionBackward, Buffer, DType, Device, GradientsMut, MemoryPlan, OutputsMut,
+    RawKvFile, Report, Result, View,
 };
 
 /// A pass that can be run again and again into the same buffers.
@@ -88,7 +88,7 @@ struct Gradients<'a> {
 /// Of the gradients of k and v.
 enum Place<'a> {
     Memory(Box<[Buffer; 2]>),
-    File(&'a KvFile),
+    File(&'a RawKvFile),
 }
 
 impl Gradients<'_> {
@@ -114,7 +114,7 @@ impl<'a> Backward<'a> {
         call: AttentionBackward<'a>,
         [q, k, v]: [&Buffer; 3],
         [bias, sinks]: [Option<&Buffer>; 2],
-        file: Option<&'a KvFile>,
+        file: Option<&'a RawKvFile>,
     ) -> Result<Self> {
         let like = |tensor: &Buffer| Buffer::zeros(device, tensor.dtype(), tensor.shape());
         let optional = [bias.map(like).transpose()?, sinks.map(like).transpose()?];

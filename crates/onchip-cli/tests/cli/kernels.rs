@@ -58,6 +58,7 @@ fn decoding_from_a_cache_is_a_variant_of_its_own() {
 fn explain_refuses_what_has_no_kernel() {
     let explain = |words: &str| Folder::empty().run(&format!("explain attention {words}"));
     explain("--target sm_75 --head-dim 64").refused(&["sm_75", "sm_80 or later"]);
+    explain("--target webgpu --head-dim 64").refused(&["webgpu is not an NVIDIA card"]);
     explain("--target sm_91x --head-dim 64").refused(&["--target sm_91x"]);
     explain("--target sm_90 --head-dim 0").refused(&["head size"]);
     explain("--target sm_90 --head-dim 512 --backward").refused(&["256", "512"]);

@@ -22,11 +22,19 @@ const SHORT_TILE: usize = 32;
 
 /// Where a sequence's results go.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Outputs<'a> {
     /// `[queries, heads, value_dim]`.
     pub out: TensorMut<'a>,
     /// The natural log-sum-exp, `[queries, heads, 1]`.
     pub lse: Option<TensorMut<'a>>,
+}
+
+impl<'a> Outputs<'a> {
+    /// The output and, if it is wanted, the log-sum-exp.
+    pub const fn new(out: TensorMut<'a>, lse: Option<TensorMut<'a>>) -> Self {
+        Self { out, lse }
+    }
 }
 
 /// What becomes of a block's softmax.

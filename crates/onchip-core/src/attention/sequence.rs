@@ -34,8 +34,10 @@ pub struct Sequence<'a> {
     /// `[1, heads, 1]`.
     pub sinks: Option<Tensor<'a>>,
     /// The dropout, and this sequence's place in its batch.
+    #[doc(hidden)]
     pub dropout: Option<(Dropout, u32)>,
     /// Turns each query by the position of the key on its diagonal. Forward only.
+    #[doc(hidden)]
     pub rope: Option<Rope<'a>>,
     /// What `q`, `k` and `v` are multiplied by, each `[1, kv_heads, 1]`. Forward only.
     pub factors: [Option<Tensor<'a>>; 3],
@@ -48,6 +50,7 @@ pub struct Sequence<'a> {
 
 /// What one call of a kernel works on.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Block {
     /// One KV head. The forward pass takes several if the tiling has a strip for each and their rows fit
     /// in one, and then reads keys that lie side by side together.
@@ -56,6 +59,13 @@ pub struct Block {
     pub rows: Range<usize>,
     /// The keys to visit, as far as the band allows.
     pub keys: Range<usize>,
+}
+
+impl Block {
+    /// A block cut by hand; [`Sequence::blocks`] cuts them all.
+    pub const fn new(kv_heads: Range<usize>, rows: Range<usize>, keys: Range<usize>) -> Self {
+        Self { kv_heads, rows, keys }
+    }
 }
 
 impl<'a> Sequence<'a> {

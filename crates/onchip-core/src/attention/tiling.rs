@@ -60,6 +60,7 @@ impl Tiling {
     }
 
     /// The floats of scratch memory that the backward kernels take.
+    #[doc(hidden)]
     pub fn backward_scratch(&self) -> usize {
         measure(|arena| _ = backward::Workspace::new(self, arena))
             .max(measure(|arena| _ = bias_gradient::Workspace::new(self, arena)))

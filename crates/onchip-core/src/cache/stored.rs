@@ -59,6 +59,7 @@ impl<'a> Kv<'a> {
     ///
     /// # Panics
     /// If the tensors do not fit that description.
+    #[doc(hidden)]
     pub fn quantized(codes: Tensor<'a>, scales: Tensor<'a>, size: usize) -> Self {
         let (format, blocks) = (codes.format(), size.div_ceil(BLOCK));
         let [tokens, heads, columns] = codes.shape();
@@ -77,6 +78,7 @@ impl<'a> Kv<'a> {
     ///
     /// # Safety
     /// The table must have an entry for each of those tokens, and every page must be as valid as page 0.
+    #[doc(hidden)]
     #[must_use]
     pub unsafe fn paged(self, pages: Pages, tokens: usize) -> Self {
         assert!(self.codes.shape()[0].is_power_of_two());

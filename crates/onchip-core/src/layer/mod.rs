@@ -23,6 +23,7 @@ use crate::integers::with_dots;
 use crate::kernels::dispatch;
 use crate::{Family, Kernels, Rope, Tensor, TensorMut, simd};
 
+#[doc(hidden)]
 impl Kernels {
     /// Writes `rows` and `columns` of a product, given [`Blocking::scratch`] floats.
     ///

@@ -11,7 +11,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::limits::MAX_INPUT_BYTES;
-use crate::{Error, Planner, Result};
+use crate::{Error, ErrorKind, Planner, Result};
 use description::{Description, Versioned};
 
 /// Parsing TOML takes about a hundred times its size in memory.
@@ -128,7 +128,7 @@ impl Planner {
 }
 
 fn unreadable(error: std::io::Error) -> Error {
-    Error::invalid(format!("cannot read it: {error}"))
+    Error::new(ErrorKind::Io(error.kind()), format!("cannot read it: {error}"))
 }
 
 fn read_within_limit(reader: impl Read) -> Result<Vec<u8>> {

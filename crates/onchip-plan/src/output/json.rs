@@ -131,7 +131,7 @@ impl Error {
         let status = match self.kind() {
             ErrorKind::CannotFit => "cannot-fit",
             ErrorKind::NotFound => "not-found",
-            ErrorKind::Invalid => "invalid",
+            ErrorKind::Invalid | ErrorKind::Io(_) => "invalid",
             ErrorKind::Unsound => "unsound",
         };
         let shortage = self.shortage.as_deref();

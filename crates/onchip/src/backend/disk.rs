@@ -116,6 +116,7 @@ fn failure(verb: &str, path: &Path, cause: &io::Error) -> Error {
         "cannot {verb} {}: {cause}; mend that, or move the kernel cache with ONCHIP_CACHE_DIR",
         path.display()
     )
+    .caused_by(cause)
 }
 
 /// The place of one kernel, whether or not it is there yet.

@@ -6,7 +6,7 @@
 use onchip_core::Band;
 
 use super::serving::Serving;
-use super::{AttentionSpec, KvFile, Progress};
+use super::{AttentionSpec, Progress, RawKvFile};
 use crate::tensor::{DType, Location, View};
 
 /// A checked view with four axes. An axis of size 1 has stride 0, so that it broadcasts.
@@ -165,7 +165,7 @@ pub(crate) struct Control {
     /// The most bytes of working memory.
     pub budget: Option<usize>,
     /// Where `k` and `v` really are; their operands then have only shapes. There are no pages.
-    pub file: Option<*const KvFile>,
+    pub file: Option<*const RawKvFile>,
     pub progress: Option<*const Progress>,
 }
 
@@ -210,7 +210,7 @@ pub(crate) struct Backward {
     pub d_k: Operand,
     pub d_v: Operand,
     /// Where `d_k` and `d_v` really are, only ever beside the inputs' file. Their operands then have only shapes.
-    pub gradient_file: Option<*const KvFile>,
+    pub gradient_file: Option<*const RawKvFile>,
     /// Summed over the axes on which `bias` has size 1. Only present with a bias.
     pub d_bias: Option<Operand>,
     /// Only present with sinks.

@@ -12,14 +12,14 @@ use crate::tensor::{DType, View};
 ///
 /// Their gradients can [go to one](crate::GradientsMut::with_file) too.
 #[derive(Debug)]
-pub struct KvFile {
+pub struct RawKvFile {
     file: Mutex<File>,
     offsets: [u64; 2],
     /// They have the tensors' types and shapes, for the checks, and one element between them.
     pub(crate) outlines: [View<'static>; 2],
 }
 
-impl KvFile {
+impl RawKvFile {
     /// Each tensor is given as the offset of its first byte, and its shape.
     pub fn new(file: File, dtype: DType, k: (u64, &[usize]), v: (u64, &[usize])) -> Result<Self> {
         static ZERO: u32 = 0;
@@ -30,7 +30,9 @@ impl KvFile {
         );
         let length = file
             .metadata()
-            .map_err(|error| error!(Io, "cannot read the file of k and v: {error}"))?
+            .map_err(|error| {
+                error!(Io, "cannot read the file of k and v: {error}").caused_by(&error)
+            })?
             .len();
         let outline = |name: &str, (offset, shape): (u64, &[usize])| {
             let bytes = shape
@@ -67,7 +69,7 @@ impl KvFile {
         let start = self.offsets[side] + skipped;
         file.seek(SeekFrom::Start(start)).and_then(|_| file.write_all(bytes)).map_err(|error| {
             let name = ["d_k", "d_v"][side];
-            error!(Io, "cannot write {name} at byte {start} of its file: {error}; open it for writing, on a disk that has room")
+            error!(Io, "cannot write {name} at byte {start} of its file: {error}; open it for writing, on a disk that has room").caused_by(&error)
         })
     }
 
@@ -77,7 +79,7 @@ impl KvFile {
         let start = self.offsets[side] + skipped;
         file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(bytes)).map_err(|error| {
             let name = ["k", "v"][side];
-            error!(Io, "cannot read {name} from byte {start} of its file: {error}; keep the file whole and readable during the call")
+            error!(Io, "cannot read {name} from byte {start} of its file: {error}; keep the file whole and readable during the call").caused_by(&error)
         })
     }
 }

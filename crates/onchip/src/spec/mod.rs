@@ -22,7 +22,7 @@ pub use attention::AttentionSpec;
 pub use board::{Board, Cores, Instructions, PowerSource};
 pub use compute::Compute;
 pub use device::{Ceilings, DeviceInfo, DeviceOptions};
-pub use kv_file::KvFile;
+pub use kv_file::RawKvFile;
 pub use memory_plan::{MemoryPlan, MemoryStrategy};
 pub use power::PowerMode;
 pub use progress::Progress;

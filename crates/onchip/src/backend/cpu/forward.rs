@@ -95,7 +95,7 @@ pub(super) unsafe fn outputs<'a>(call: &'a Forward, place: &Place) -> Outputs<'a
     // SAFETY: these are outputs, and the caller vouches for the rest.
     unsafe {
         let lse = call.lse.as_ref().map(|lse| place.rows(lse).output());
-        Outputs { out: place.queries(&call.out).output(), lse }
+        Outputs::new(place.queries(&call.out).output(), lse)
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) fn run(engine: Engine, call: &Merge) {
             // SAFETY: these are outputs, and each row of them belongs to one task.
             let merged = unsafe {
                 let lse = Some(place.rows(&call.merged.lse).output());
-                Outputs { out: place.queries(&call.merged.out).output(), lse }
+                Outputs::new(place.queries(&call.merged.out).output(), lse)
             };
             let first = task % steps * step;
             engine.kernels.merge(&parts, first..queries.min(first + step), &merged);

@@ -192,7 +192,7 @@ impl<'a> Schedule<'a> {
 
     fn block(&self, cut: &Cut, kv_heads: Range<usize>, index: usize) -> Block {
         let rows = index * self.tiles.rows..cut.rows.min((index + 1) * self.tiles.rows);
-        Block { kv_heads, rows, keys: 0..cut.place.keys.len() }
+        Block::new(kv_heads, rows, 0..cut.place.keys.len())
     }
 }
 

@@ -63,13 +63,19 @@ impl Choice {
 
 /// The families that a chip can run, best first, narrowed to the one that `options` force.
 pub(crate) fn families(target: &Target, options: &DeviceOptions) -> Result<Vec<&'static str>> {
-    let chip = target.compute_capability().unwrap_or_default();
+    let chip = target.compute_capability().ok_or_else(|| {
+        error!(
+            Unsupported,
+            "{} is not an NVIDIA card, and only CUDA's kernels are chosen ahead of time; name one such as sm_90, or run on the device and read the call's report",
+            target.name()
+        )
+    })?;
     let usable: Vec<_> =
         FAMILIES.iter().filter(|family| (family.runs_on)(chip)).map(|family| family.name).collect();
     ensure!(
         !usable.is_empty(),
         Unsupported,
-        "there are no attention kernels for {}; they need an NVIDIA card of sm_80 or later",
+        "there are no CUDA kernels for {}; they need an NVIDIA card of sm_80 or later",
         target.name()
     );
     let Some(forced) = &options.family else { return Ok(usable) };

@@ -41,7 +41,7 @@ impl SavedKv {
             let chunks = (file.stream_position().map_err(unreadable)?..length, sum);
             Ok(Self { path: path.into(), file: file.into(), index, chunks, limit: usize::MAX })
         };
-        open().map_err(|error| about(path, &error))
+        open().map_err(|error| error.about(path.display()))
     }
 
     /// Keeps only the first `tokens` of each sequence. The file stays as it is.
@@ -126,7 +126,8 @@ impl SavedKv {
         );
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         let (left, sum) = self.chunks.clone();
-        file.seek(SeekFrom::Start(left.start)).map_err(|x| about(&self.path, &unreadable(x)))?;
+        file.seek(SeekFrom::Start(left.start))
+            .map_err(|x| unreadable(x).about(self.path.display()))?;
         Ok(Reader {
             saved: self,
             file,
@@ -160,7 +161,7 @@ impl Reader<'_> {
             let wanted = tokens.start..tokens.end.min(*limit);
             for layer in 0..index.shape.layers {
                 self.chunk(tokens.len(), !wanted.is_empty())
-                    .map_err(|error| about(path, &error))?;
+                    .map_err(|error| error.about(path.display()))?;
                 if !wanted.is_empty() {
                     take(layer, wanted.clone(), &self.rows)?;
                 }
@@ -172,7 +173,9 @@ impl Reader<'_> {
     pub fn finish(self) -> Result<()> {
         match self.left.is_empty() {
             true => Ok(()),
-            false => Err(about(&self.saved.path, &damaged("it goes on after its last chunk"))),
+            false => {
+                Err(damaged("it goes on after its last chunk").about(self.saved.path.display()))
+            }
         }
     }
 
@@ -210,10 +213,6 @@ fn unreadable(cause: io::Error) -> Error {
         io::ErrorKind::UnexpectedEof => {
             error!(InvalidInput, "it was truncated while it was read; save the cache again")
         }
-        _ => error!(Io, "cannot read it: {cause}; check the path"),
+        _ => error!(Io, "cannot read it: {cause}; check the path").caused_by(&cause),
     }
-}
-
-fn about(path: &Path, error: &Error) -> Error {
-    Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

@@ -107,6 +107,7 @@ fn cannot_write(path: &Path, cause: &io::Error) -> Error {
         _ => error!(
             Io,
             "cannot write {path}: {cause}; any earlier file is as it was; name a file in a folder that exists, has room and may be written to"
-        ),
+        )
+        .caused_by(cause),
     }
 }

@@ -71,4 +71,5 @@ fn failure(folder: &Path, cause: &io::Error) -> Error {
         "cannot spill the KV cache to {}: {cause}; name a folder that exists, has room and may be written to",
         folder.display()
     )
+    .caused_by(cause)
 }

@@ -6,7 +6,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::ops::operand::{self, Named};
 use crate::spec::call::{Action, Backward};
-use crate::spec::{AttentionSpec, KvFile, MemoryPlan, Report};
+use crate::spec::{AttentionSpec, MemoryPlan, RawKvFile, Report};
 use crate::tensor::{Location, View, ViewMut};
 
 /// The backward pass of an [`Attention`] call.
@@ -53,7 +53,7 @@ pub struct GradientsMut<'a> {
 #[expect(clippy::large_enum_variant, reason = "a call allocates nothing")]
 enum KvGradients<'a> {
     Memory([ViewMut<'a>; 2]),
-    File(&'a KvFile),
+    File(&'a RawKvFile),
 }
 
 impl<'a> GradientsMut<'a> {
@@ -65,7 +65,7 @@ impl<'a> GradientsMut<'a> {
 
     /// As [`new`](Self::new) for a call [over a file](Attention::over_file), with `d_k` and `d_v` written to
     /// `file` a piece at a time. It is open for writing, and shares no byte with the keys and values.
-    pub fn with_file(d_q: ViewMut<'a>, file: &'a KvFile) -> Self {
+    pub fn with_file(d_q: ViewMut<'a>, file: &'a RawKvFile) -> Self {
         Self { d_q, d_kv: KvGradients::File(file), d_bias: None, d_sinks: None, scratch: None }
     }
 
@@ -144,7 +144,7 @@ impl<'a> AttentionBackward<'a> {
         spec.check_on(location).map(|()| spec)
     }
 
-    fn check_files(&self, gradients: Option<&KvFile>, wants_d_bias: bool) -> Result<()> {
+    fn check_files(&self, gradients: Option<&RawKvFile>, wants_d_bias: bool) -> Result<()> {
         let inputs = self.forward.file.ok_or_else(|| {
             error!(
                 Unsupported,

@@ -128,7 +128,7 @@ impl Attention<'_> {
     fn band(&self) -> Band {
         let side = |keys: Option<usize>| keys.map(|keys| keys.min(2 * MAX_SIZE));
         let right = if self.causal { Some(0) } else { side(self.window.1) };
-        Band { left: side(self.window.0), right, align: self.align }
+        Band::new(side(self.window.0), right, self.align)
     }
 
     fn checked_scale(&self, head_dim: usize) -> Result<f32> {

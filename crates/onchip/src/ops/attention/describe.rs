@@ -3,7 +3,7 @@
 use onchip_core::Align;
 
 use crate::ops::addressing::AddressingViews;
-use crate::spec::{Compute, KvFile, Progress, Rope};
+use crate::spec::{Compute, Progress, RawKvFile, Rope};
 use crate::tensor::{DType, KvView, View};
 
 /// One call of exact attention: its tensors and options. Nothing is checked until it runs.
@@ -28,7 +28,7 @@ pub struct Attention<'a> {
     pub(super) batch_invariant: bool,
     pub(super) compute: Compute,
     pub(super) memory_budget: Option<usize>,
-    pub(super) file: Option<&'a KvFile>,
+    pub(super) file: Option<&'a RawKvFile>,
     pub(super) progress: Option<&'a Progress>,
     pub(super) causal: bool,
     pub(super) align: Align,
@@ -95,7 +95,7 @@ impl<'a> Attention<'a> {
     ///
     /// The backward pass needs them in the type of `q`, and can write their gradients
     /// [to a file](crate::GradientsMut::with_file).
-    pub fn over_file(q: View<'a>, file: &'a KvFile) -> Self {
+    pub fn over_file(q: View<'a>, file: &'a RawKvFile) -> Self {
         let [k, v] = file.outlines;
         Self { stated_cache: true, file: Some(file), ..Self::new(q, k, v) }
     }

@@ -63,7 +63,7 @@ impl Pass<'_> {
     fn block(&self, index: usize, keys: Range<usize>) -> Block {
         let (kv_heads, height) = (self.source.inputs.sizes.kv_heads, self.layout.tiles.rows);
         let (head, first) = (index % kv_heads, (self.blocks() - 1 - index / kv_heads) * height);
-        Block { kv_heads: head..head + 1, rows: first..self.rows.min(first + height), keys }
+        Block::new(head..head + 1, first..self.rows.min(first + height), keys)
     }
 
     /// Each task's block and share, unless that has no keys.

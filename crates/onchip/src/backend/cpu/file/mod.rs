@@ -17,7 +17,7 @@ use super::tensors::{Place, Shared, format, head_major};
 use super::tiles::{INT8_STEP, Tiles};
 use crate::error::Result;
 use crate::spec::call::{Inputs, Operand};
-use crate::spec::{KvFile, Progress};
+use crate::spec::{Progress, RawKvFile};
 
 /// Larger pieces only leave the caches before they are used.
 const PIECE_BYTES: usize = 4 << 20;
@@ -140,15 +140,15 @@ impl Source<'_> {
     fn read(self, piece: &Piece) -> Result<()> {
         // SAFETY: the call borrows the file.
         let file = unsafe { &*self.inputs.control.file.expect("the call has a file") };
-        self.transfer(piece, file, KvFile::read)
+        self.transfer(piece, file, RawKvFile::read)
     }
 
     /// Has `between` move each side of a piece from or to its place in a file that is shaped as the inputs' is.
     fn transfer(
         self,
         piece: &Piece,
-        file: &KvFile,
-        between: fn(&KvFile, usize, u64, &mut [u8]) -> Result<()>,
+        file: &RawKvFile,
+        between: fn(&RawKvFile, usize, u64, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let Self { inputs, place } = self;
         let earlier = if inputs.offsets.is_some() { 0 } else { place.index as u64 };
