@@ -88,6 +88,23 @@ def test_every_kind_of_call_reports_its_time_and_occupancy(platform, request):
         )
 
 
+def test_merging_and_appending_report_too(device):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X, device=device)
+    out, lse = onchip.attention(x, x, x, return_lse=True)
+    k_cache, v_cache = torch.zeros_like(x), torch.zeros_like(x)
+    with onchip.device_options(measure=True):
+        merged, _ = onchip.merge([out, out], [lse, lse])
+        reports = {"merge": onchip.last_report()}
+        onchip.append_kv(k_cache, v_cache, x, x)
+        reports["append"] = onchip.last_report()
+    torch.testing.assert_close((merged, k_cache, v_cache), (out, x, x))
+    for name, report in reports.items():
+        assert name in report.kernel
+        assert report.seconds > 0
+        assert report.occupancy.threads >= 1
+
+
 def test_measuring_follows_pytorchs_stream(torch_gpu):
     torch = pytest.importorskip("torch")
     seconds = []

@@ -61,7 +61,7 @@ def append(
     """The native call, with no autograd."""
     k, v, k_cache, v_cache, k_scale, v_scale = arrays
     first = library.describe("k", k)
-    _native.append(
+    _calls.last_report = _native.append(
         _calls.find_queue(library, first, (None, current_limits())),
         (first, library.describe("v", v)),
         (

@@ -93,6 +93,7 @@ def attention_backward(
 def merge(
     library: Library, outs: Sequence[Any], lses: Sequence[Any], placement: Placement
 ) -> tuple[Any, Any]:
+    global last_report
     parts = [
         (library.describe(f"outs[{index}]", out), library.describe(f"lses[{index}]", lse))
         for index, (out, lse) in enumerate(zip(outs, lses, strict=True))
@@ -101,7 +102,7 @@ def merge(
     queue = find_queue(library, first, placement)
     out = library.empty(first, first[SHAPE], first[DTYPE])
     lse = library.empty(first, lse_shape(tuple(first[SHAPE])), "f32")
-    _native.merge(queue, parts, out, lse)
+    last_report = _native.merge(queue, parts, out, lse)
     return library.deliver(out), library.deliver(lse)
 
 

@@ -126,7 +126,7 @@ pub fn forward(
         |device, outputs, scratch| {
             call.run_into(device, with(outputs.lend(), scratch, OutputsMut::scratch))
         },
-        |device, outputs| Ok(call.prepare(device, &outputs.lend())?.scratch_bytes()),
+        |device, outputs| call.prepare(device, &outputs.lend()),
     )?;
     let plan = session.memory_budget.map(|_| call.memory_plan(&session.device, &outputs.lend()));
     session.finish()?;
@@ -180,7 +180,7 @@ pub fn attention_backward<'py>(
         |device, gradients, scratch| {
             call.run_into(device, with(gradients.lend(), scratch, GradientsMut::scratch))
         },
-        |device, gradients| Ok(call.prepare(device, &gradients.lend())?.scratch_bytes()),
+        |device, gradients| call.prepare(device, &gradients.lend()),
     )?;
     let plan = session.memory_budget.map(|_| call.memory_plan(&session.device, &gradients.lend()));
     session.finish()?;

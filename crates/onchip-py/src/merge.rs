@@ -6,6 +6,7 @@ use pyo3::types::PyTuple;
 
 use crate::error::Result;
 use crate::raw::Raw;
+use crate::report::Report;
 use crate::session::Session;
 
 /// Merges `(out, lse)` pairs into `out` and `lse`.
@@ -15,7 +16,7 @@ pub fn merge<'py>(
     parts: Vec<(Raw<'py>, Raw<'py>)>,
     out: &Raw<'py>,
     lse: &Raw<'py>,
-) -> Result<()> {
+) -> Result<Report> {
     let mut session = Session::new(queue)?;
     let views = parts.iter().enumerate().map(|(index, (out, lse))| {
         let out = session.input(&format!("outs[{index}]"), out)?;
@@ -24,6 +25,7 @@ pub fn merge<'py>(
     let merge = Merge::new(views.collect::<Result<Vec<_>>>()?);
     let (out, lse) = (session.output("out", out)?, session.output("lse", lse)?);
     let device = &session.device;
-    queue.py().detach(|| merge.run_into(device, out, lse))?;
-    session.finish()
+    let report = queue.py().detach(|| merge.run_into(device, out, lse))?;
+    session.finish()?;
+    Ok(report.into())
 }

@@ -36,7 +36,7 @@ macro_rules! multiply {
             |device, out: &mut ViewMut<'_>, scratch| {
                 with(call(), scratch, $builder::scratch).run_into(device, out.reborrow())
             },
-            |device, out| Ok(call().prepare(device, out.view())?.scratch_bytes()),
+            |device, out| call().prepare(device, out.view()),
         )?;
         $session.finish()?;
         Ok(report.into())

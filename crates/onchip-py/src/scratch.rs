@@ -2,8 +2,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use onchip::Report;
-
 /// Lending this much too much is cheaper than a refusal whenever two kinds of layer alternate.
 const SPARE_BYTES: usize = 32 << 20;
 const SIZE_BITS: u32 = 40;
@@ -54,23 +52,5 @@ impl Hint {
 
     fn tag(self) -> u64 {
         self.0 >> 32 << SIZE_BITS
-    }
-}
-
-/// The result of a call that takes scratch.
-pub trait Outcome: Send {
-    /// How much it took, if it tells.
-    fn scratch_bytes(&self) -> Option<usize>;
-}
-
-impl Outcome for Report {
-    fn scratch_bytes(&self) -> Option<usize> {
-        Some(Report::scratch_bytes(self))
-    }
-}
-
-impl Outcome for () {
-    fn scratch_bytes(&self) -> Option<usize> {
-        None
     }
 }

@@ -86,7 +86,7 @@ pub fn append<'py>(
     addressing: Addressing<'py>,
     rope: Option<&Bound<'py, Rope>>,
     scales: (Option<Raw<'py>>, Option<Raw<'py>>),
-) -> Result<()> {
+) -> Result<Report> {
     let mut session = Session::new(queue)?;
     let (k, v) = (session.input("k", &new.0)?, session.input("v", &new.1)?);
     let [table, lengths, offsets] = indices(&session, &addressing, "cu_seqlens")?;
@@ -99,14 +99,15 @@ pub fn append<'py>(
         rope: rope.map(|rope| &rope.get().0),
     };
     let mut targets = [Target::new("k_cache", &cache.0)?, Target::new("v_cache", &cache.1)?];
-    session.run(
+    let report = session.run(
         Hint::new(Pass::Append, k.shape()),
         &mut targets,
         |device, [k, v], scratch| {
             with(new.call(), scratch, KvAppend::scratch).run_into(device, k.lend(), v.lend())
         },
         |device, [k, v]| new.call().prepare(device, &k.lend().view(), &v.lend().view()),
-    )
+    )?;
+    Ok(report.into())
 }
 
 struct NewTokens<'a> {

@@ -1,7 +1,7 @@
 //! One native call: its device and stream, its scratch, and the copies of host arrays sent to a GPU.
 #![allow(unsafe_code)]
 
-use onchip::{Buffer, DType, ErrorKind, Location, View, ViewMut};
+use onchip::{Buffer, DType, ErrorKind, Location, Report, View, ViewMut};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use crate::device::Device;
 use crate::error::Result;
 use crate::raw::{Parts, Raw, row_major};
-use crate::scratch::{Hint, Outcome};
+use crate::scratch::Hint;
 
 /// Lends views that are valid until [`finish`](Self::finish).
 pub struct Session<'py> {
@@ -110,13 +110,13 @@ impl<'py> Session<'py> {
     ///
     /// The first try lends what such calls took before, which is mostly nothing. A call that needs more is
     /// refused before it does any work, and only then is its size asked for.
-    pub fn run<T: Send, R: Outcome>(
+    pub fn run<T: Send>(
         &self,
         hint: Hint,
         results: &mut T,
-        run: impl Fn(&onchip::Device, &mut T, Option<ViewMut>) -> onchip::Result<R> + Sync,
-        prepare: impl Fn(&onchip::Device, &mut T) -> onchip::Result<usize> + Sync,
-    ) -> Result<R> {
+        run: impl Fn(&onchip::Device, &mut T, Option<ViewMut>) -> onchip::Result<Report> + Sync,
+        prepare: impl Fn(&onchip::Device, &mut T) -> onchip::Result<Report> + Sync,
+    ) -> Result<Report> {
         let (py, device) = (self.py, &self.device);
         let Some(allocate) = &self.allocate else {
             return Ok(py.detach(|| run(device, results, None))?);
@@ -133,20 +133,20 @@ impl<'py> Session<'py> {
         };
         let lent = hint.bytes();
         let refusal = match attempt(results, lent).inspect_err(|_| hint.forget())? {
-            Ok(outcome) => {
-                hint.record(lent, outcome.scratch_bytes().unwrap_or(lent));
-                return Ok(outcome);
+            Ok(report) => {
+                hint.record(lent, report.scratch_bytes());
+                return Ok(report);
             }
             Err(error) if error.kind() == ErrorKind::InvalidInput => error,
             Err(error) => return Err(error.into()),
         };
-        let needed = py.detach(|| prepare(device, results))?;
+        let needed = py.detach(|| prepare(device, results))?.scratch_bytes();
         if needed <= lent {
             return Err(refusal.into());
         }
-        let outcome = attempt(results, needed)??;
+        let report = attempt(results, needed)??;
         hint.record(lent, needed);
-        Ok(outcome)
+        Ok(report)
     }
 
     /// Brings staged results back to the host.

@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use onchip::{
-    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut, OutputsMut,
-    PowerMode, Progress, RawKvFile,
+    Attention, Buffer, DType, Device, DeviceId, DeviceOptions, ErrorKind, GradientsMut, Kv,
+    KvAppend, Merge, OutputsMut, PowerMode, Progress, RawKvFile,
 };
 
 fn wave(shape: &[usize]) -> Buffer {
@@ -94,6 +94,33 @@ fn a_report_tells_what_a_call_takes_and_if_asked_its_time() {
             && 4 * many.on_chip_bytes() < many.scratch_bytes()
     );
     assert_eq!(run(&small, &Device::cpu().unwrap()).time(), None);
+}
+
+#[test]
+fn preparing_a_merge_or_an_append_reports_and_writes_nothing() {
+    let device = Device::open(DeviceId::Cpu, &DeviceOptions::new().measure(true)).unwrap();
+    let (x, weights) = (wave(&[1, 2, 1, 8]), wave(&[1, 1, 2]));
+    let zeros = |like: &Buffer| Buffer::zeros(&device, like.dtype(), like.shape()).unwrap();
+    let [mut out, mut lse, mut k, mut v] = [&x, &weights, &x, &x].map(zeros);
+    let is_zero = |buffer: &Buffer| buffer.to_bytes().unwrap().iter().all(|&byte| byte == 0);
+    let merge = Merge::new([(x.view(), weights.view()); 2]);
+    let append = KvAppend::new(x.view(), x.view());
+
+    let prepared = [
+        merge.prepare(&device, out.view(), lse.view()),
+        append.prepare(&device, &Kv::floats(k.view()), &Kv::floats(v.view())),
+    ];
+    assert!([&out, &lse, &k, &v].into_iter().all(is_zero));
+    let ran = [
+        merge.run_into(&device, out.view_mut(), lse.view_mut()),
+        append.run_into(&device, Kv::floats(k.view_mut()), Kv::floats(v.view_mut())),
+    ];
+    assert!(![&out, &lse, &k, &v].into_iter().any(is_zero));
+    for ((prepared, ran), name) in prepared.into_iter().zip(ran).zip(["merge", "append"]) {
+        let (prepared, ran) = (prepared.unwrap(), ran.unwrap());
+        assert!(ran.kernel().contains(name) && ran.kernel() == prepared.kernel(), "{ran:?}");
+        assert!(prepared.time().is_none() && ran.time().is_some());
+    }
 }
 
 fn one_thread() -> Device {

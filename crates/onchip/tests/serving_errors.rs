@@ -56,7 +56,7 @@ fn attention() -> Attention<'static> {
 fn write(append: KvAppend<'_>, shape: &[usize]) -> Result<()> {
     let mut memory = [(); 2].map(|()| vec![0.0_f32; shape.iter().product()]);
     let [k, v] = memory.each_mut().map(|data| Kv::floats(ViewMut::new(data, shape).unwrap()));
-    let outcome = append.run_into(&cpu(), k, v);
+    let outcome = append.run_into(&cpu(), k, v).map(drop);
     assert_eq!(memory.iter().flatten().all(|&x| x == 0.0), outcome.is_err());
     outcome
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use onchip::{Kv, KvAppend, Result};
+use onchip::{Kv, KvAppend, Report, Result};
 
 use super::call::{Action, Call, Views};
 use super::judge::Findings;
@@ -42,8 +42,7 @@ impl<'a> Append<'a> {
         })
     }
 
-    /// Preparing gives the bytes of scratch memory that a run needs.
-    fn launch(&mut self, action: Action) -> Result<usize> {
+    fn launch(&mut self, action: Action) -> Result<Report> {
         let Self { call, serving, new, sizes, outputs } = self;
         let mut views = Views::new(outputs)?;
         let [k, v] =
@@ -61,7 +60,7 @@ impl<'a> Append<'a> {
         append = views.take("scratch").into_iter().fold(append, KvAppend::scratch);
         match action {
             Action::Prepare => append.prepare(call.placer.device, &k.view(), &v.view()),
-            Action::Run => append.run_into(call.placer.device, k, v).map(|()| 0),
+            Action::Run => append.run_into(call.placer.device, k, v),
         }
     }
 
@@ -87,8 +86,9 @@ pub(super) fn run(
     if recipe.cache.is_refused_on(placer.device.location()) {
         findings.require_refusal(append.launch(Action::Run))?;
     } else {
-        let bytes = append.launch(Action::Prepare)?;
-        append.outputs.extend(append.call.scratch(bytes)?);
+        let report = append.launch(Action::Prepare)?;
+        findings.kernel = report.kernel().into();
+        append.outputs.extend(append.call.scratch(report.scratch_bytes())?);
         append.launch(Action::Run)?;
         wanted = [0, 1].map(|side| exact_heads(tensors, append.serving, side));
     }

@@ -253,8 +253,10 @@ fn merge(
         placer.output("out", out.dtype, &out.shape)?,
         placer.output("lse", lse.dtype, &lse.shape)?,
     ];
+    findings.kernel =
+        merge.prepare(placer.device, outputs[0].view()?, outputs[1].view()?)?.kernel().into();
     judge.run(&mut outputs, findings, |outputs| {
         let (out, lse) = outputs.split_at_mut(1);
-        merge.run_into(placer.device, out[0].view_mut()?, lse[0].view_mut()?)
+        merge.run_into(placer.device, out[0].view_mut()?, lse[0].view_mut()?).map(drop)
     })
 }

@@ -50,6 +50,8 @@ impl Backend for Measured {
     measured! {
         attention(Forward),
         attention_backward(Backward),
+        merge(Merge),
+        append(Append),
         matmul(layer::MatMul),
         quantized_linear(layer::QuantizedLinear),
         norm(layer::Norm),
@@ -70,8 +72,6 @@ impl Backend for Measured {
         fn warm(spec: &AttentionSpec) -> Result<Report>;
         fn attention_memory(call: &Forward) -> Result<MemoryPlan>;
         fn attention_backward_memory(call: &Backward) -> Result<MemoryPlan>;
-        fn merge(call: &Merge) -> Result<()>;
-        fn append(call: &Append, action: Action) -> Result<usize>;
         fn transfer(call: &Transfer) -> Result<()>;
         fn quantize(weights: &Operand, format: WeightFormat) -> Result<QuantizedMatrix>;
         fn pack_weights(matrix: &QuantizedMatrix) -> Result<Vec<u8>>;

@@ -81,9 +81,8 @@ pub(crate) trait Backend: Send + Sync {
     fn attention_backward_memory(&self, _call: &Backward) -> Result<MemoryPlan> {
         Err(lacks(self.location(), "a memory budget"))
     }
-    fn merge(&self, call: &Merge) -> Result<()>;
-    /// Returns the bytes of scratch memory that it needs.
-    fn append(&self, call: &Append, action: Action) -> Result<usize>;
+    fn merge(&self, call: &Merge, action: Action) -> Result<Report>;
+    fn append(&self, call: &Append, action: Action) -> Result<Report>;
     fn transfer(&self, call: &Transfer) -> Result<()>;
 
     fn matmul(&self, call: &layer::MatMul, action: Action) -> Result<Report>;

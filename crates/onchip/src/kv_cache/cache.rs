@@ -152,7 +152,9 @@ impl KvCache {
             );
             append
         };
-        append.run_into(device, self.keys.layer_mut(layer)?, self.values.layer_mut(layer)?)
+        append
+            .run_into(device, self.keys.layer_mut(layer)?, self.values.layer_mut(layer)?)
+            .map(drop)
     }
 
     /// Attention of `q` over one layer of the step's sequences. Add [`causal`](Attention::causal),

@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::spec::call::{Action, Operand};
 use crate::spec::serving::Append;
-use crate::spec::{AttentionSpec, Rope};
+use crate::spec::{AttentionSpec, Report, Rope};
 use crate::tensor::{KvView, KvViewMut, Location, View, ViewMut};
 
 /// Turns, quantises and stores new keys and values in one step, for engines that own their cache.
@@ -73,7 +73,7 @@ impl<'a> KvAppend<'a> {
         self
     }
 
-    /// Lends u8 memory of at least what [`prepare`](Self::prepare) returns, so that the call allocates none.
+    /// Lends u8 memory of at least what [`prepare`](Self::prepare) reports, so that the call allocates none.
     pub fn scratch(mut self, scratch: ViewMut<'a>) -> Self {
         self.scratch = Some(scratch);
         self
@@ -85,18 +85,18 @@ impl<'a> KvAppend<'a> {
         device: &Device,
         k_cache: KvViewMut<'_>,
         v_cache: KvViewMut<'_>,
-    ) -> Result<()> {
+    ) -> Result<Report> {
         let call = self.check(&k_cache.view(), &v_cache.view(), device.location())?;
-        device.backend().append(&call, Action::Run).map(drop)
+        device.backend().append(&call, Action::Run)
     }
 
-    /// Checks and compiles without writing, and gives the bytes of scratch memory that the call needs.
+    /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.
     pub fn prepare(
         &self,
         device: &Device,
         k_cache: &KvView<'_>,
         v_cache: &KvView<'_>,
-    ) -> Result<usize> {
+    ) -> Result<Report> {
         device.backend().append(&self.check(k_cache, v_cache, device.location())?, Action::Prepare)
     }
 

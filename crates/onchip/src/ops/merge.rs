@@ -4,7 +4,8 @@ use super::operand::{self, Named, Shape};
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::spec::call::{self, Partial};
+use crate::spec::Report;
+use crate::spec::call::{self, Action, Partial};
 use crate::tensor::{DType, Location, View, ViewMut};
 
 /// Joins the results of the same queries over separate keys into the result over all of them.
@@ -42,7 +43,21 @@ impl<'a> Merge<'a> {
     }
 
     /// Merges into the caller's memory.
-    pub fn run_into(&self, device: &Device, out: ViewMut<'_>, lse: ViewMut<'_>) -> Result<()> {
+    pub fn run_into(&self, device: &Device, out: ViewMut<'_>, lse: ViewMut<'_>) -> Result<Report> {
+        self.dispatch(device, [out.view(), lse.view()], Action::Run)
+    }
+
+    /// Does all that [`run_into`](Self::run_into) would but the work: checks, compiles and reports.
+    pub fn prepare(&self, device: &Device, out: View<'_>, lse: View<'_>) -> Result<Report> {
+        self.dispatch(device, [out, lse], Action::Prepare)
+    }
+
+    fn dispatch(
+        &self,
+        device: &Device,
+        [out, lse]: [View<'_>; 2],
+        action: Action,
+    ) -> Result<Report> {
         let (first, location) = (self.first()?, device.location());
         let parts = self.parts.iter().enumerate().map(|(index, (out, lse))| {
             partial(
@@ -53,9 +68,8 @@ impl<'a> Merge<'a> {
             )
         });
         let parts = parts.collect::<Result<_>>()?;
-        let merged =
-            partial(Named("out", &out.view()), Named("lse", &lse.view()), first, location)?;
-        device.backend().merge(&call::Merge { parts, merged })
+        let merged = partial(Named("out", &out), Named("lse", &lse), first, location)?;
+        device.backend().merge(&call::Merge { parts, merged }, action)
     }
 
     fn first(&self) -> Result<&View<'a>> {

@@ -7,6 +7,7 @@ use super::cache::{self, Side};
 use super::tasks::{Load, Tasks};
 use super::tensors::{Place, Shared};
 use super::{Engine, pool};
+use crate::spec::call::Action;
 use crate::spec::serving::Append;
 
 /// Enough for the largest head, and small enough for the stack.
@@ -15,18 +16,22 @@ const SCRATCH: usize = NewTokens::scratch(1024);
 const WORK_PER_FLOAT: f64 = 30.0;
 const WORK_PER_CODE: f64 = 100.0;
 
-/// Threads split the heads and not the tokens, so even a table that gives two tokens one slot makes no race.
-pub(super) fn run(engine: Engine, call: &Append) {
+/// Returns the threads that it takes. They split the heads and not the tokens, so even a table that gives two
+/// tokens one slot makes no race.
+pub(super) fn run(engine: Engine, call: &Append, action: Action) -> usize {
     // It asks for no scratch, so any that was lent will do.
     let _ = call.scratch;
     let kv_heads = call.new[0].shape[2];
     let elements = call.new[0].count() + call.new[1].count();
     if elements == 0 {
-        return;
+        return 1;
     }
     let work = elements as f64
         * if call.format.code_dtype().is_float() { WORK_PER_FLOAT } else { WORK_PER_CODE };
     let threads = Load { tasks: 2 * kv_heads, work }.threads(engine.threads);
+    if action == Action::Prepare {
+        return threads;
+    }
     let together = kv_heads.div_ceil(threads);
     let tasks = Tasks::one_by_one(Load { tasks: 2 * kv_heads.div_ceil(together), work });
     // SAFETY: the call's memory is on the host, and no thread outlives this function.
@@ -46,6 +51,7 @@ pub(super) fn run(engine: Engine, call: &Append) {
             }
         }
     });
+    threads
 }
 
 /// `side` is 0 for the keys, and 1 for the values.

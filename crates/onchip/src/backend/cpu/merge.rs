@@ -6,26 +6,31 @@ use onchip_core::{Outputs, Partial};
 use super::tasks::{Load, Tasks};
 use super::tensors::{Place, Shared};
 use super::{Engine, pool};
-use crate::spec::call::Merge;
+use crate::spec::call::{Action, Merge};
 
 /// A task merges about this many elements of each part.
 const TASK_ELEMENTS: usize = 16 << 10;
 /// Reading an element takes about as long as this many floating-point operations.
 const WORK_PER_ELEMENT: f64 = 40.0;
 
-pub(super) fn run(engine: Engine, call: &Merge) {
+/// Returns the threads that it takes.
+pub(super) fn run(engine: Engine, call: &Merge, action: Action) -> usize {
     let [batch, queries, heads, columns] = call.merged.out.shape;
     if call.merged.lse.count() == 0 {
-        return;
+        return 1;
     }
     let step = TASK_ELEMENTS.div_ceil(heads * columns.max(1));
     let steps = queries.div_ceil(step);
     let work = call.merged.out.count() as f64 * call.parts.len() as f64 * WORK_PER_ELEMENT;
     let load = Load { tasks: batch * steps, work };
+    let threads = load.threads(engine.threads);
+    if action == Action::Prepare {
+        return threads;
+    }
     let tasks = Tasks::new(load);
     // SAFETY: the call's memory is on the host, and no thread outlives this function.
     let call = unsafe { Shared::new(call) };
-    pool::run(engine.manner, load.threads(engine.threads), &|_| {
+    pool::run(engine.manner, threads, &|_| {
         let mut parts = Vec::new();
         for task in tasks.claim() {
             let place = Place { index: task / steps, queries: 0..queries, keys: 0..0 };
@@ -43,4 +48,5 @@ pub(super) fn run(engine: Engine, call: &Merge) {
             engine.kernels.merge(&parts, first..queries.min(first + step), &merged);
         }
     });
+    threads
 }

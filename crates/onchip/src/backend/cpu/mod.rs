@@ -176,11 +176,9 @@ impl Backend for Cpu {
         }
     }
 
-    fn append(&self, call: &Append, action: Action) -> Result<usize> {
-        if action == Action::Run {
-            append::run(self.engine, call);
-        }
-        Ok(0)
+    fn append(&self, call: &Append, action: Action) -> Result<Report> {
+        let threads = append::run(self.engine, call, action);
+        Ok(report::untiled(self.engine, "append", call.new[0].dtype, threads))
     }
 
     fn transfer(&self, call: &Transfer) -> Result<()> {
@@ -188,9 +186,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn merge(&self, call: &Merge) -> Result<()> {
-        merge::run(self.engine, call);
-        Ok(())
+    fn merge(&self, call: &Merge, action: Action) -> Result<Report> {
+        let threads = merge::run(self.engine, call, action);
+        Ok(report::untiled(self.engine, "merge", call.merged.out.dtype, threads))
     }
 
     fn matmul(&self, call: &MatMul, action: Action) -> Result<Report> {

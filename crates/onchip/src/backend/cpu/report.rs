@@ -38,6 +38,7 @@ pub(super) type Names<K> = RefCell<Vec<(([usize; 3], K), Arc<KernelInfo>)>>;
 thread_local! {
     /// Each thread has its own, so there is no lock to fight over or to inherit in a fork.
     static NAMES: Names<Kernel> = const { RefCell::new(Vec::new()) };
+    static UNTILED: Names<(&'static str, &'static str, DType)> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) fn report(
@@ -49,6 +50,20 @@ pub(super) fn report(
     let int8 = (spec.compute == Compute::Int8).then(|| detect::integer_dots(engine.kernels).name());
     let wanted = Kernel::new(engine.kernels.family().name(), int8, spec, tiles);
     recall(&NAMES, engine, (wanted, footprint), Kernel::describe)
+}
+
+/// For an operation that needs neither tiles nor scratch memory.
+pub(super) fn untiled(
+    engine: Engine,
+    operation: &'static str,
+    dtype: DType,
+    threads: usize,
+) -> Report {
+    let kernel = (engine.kernels.family().name(), operation, dtype);
+    let footprint = Footprint { threads, tile_bytes: 0, scratch_bytes: 0 };
+    recall(&UNTILED, engine, (kernel, footprint), |(family, operation, dtype)| {
+        KernelInfo::new(format!("{family} {operation} {dtype}"), family, None)
+    })
 }
 
 /// The name that a kernel has on any machine.

@@ -21,6 +21,7 @@ pub(crate) struct Kernels {
     pub target: Target,
     variants: LazyMap<AttentionSpec, Arc<Variant>>,
     support: LazyMap<Support, Function>,
+    alone: LazyMap<Support, (Arc<KernelInfo>, Function)>,
     join_splits: Lazy<Function>,
     products: LazyMap<Product, Arc<[(ProductKernel, Loadable)]>>,
     streaming: LazyMap<Streaming, (Arc<KernelInfo>, Function)>,
@@ -47,6 +48,7 @@ impl Kernels {
             target,
             variants: LazyMap::new(),
             support: LazyMap::new(),
+            alone: LazyMap::new(),
             join_splits: Lazy::new(),
             products: LazyMap::new(),
             streaming: LazyMap::new(),
@@ -82,6 +84,15 @@ impl Kernels {
         self.support.get(support, || self.load(&support.program(&self.gpu.target)?))
     }
 
+    /// A small kernel that is a whole call, and so has a report.
+    pub fn alone(&self, support: Support) -> Result<(Arc<KernelInfo>, Function)> {
+        self.alone.get(support, || {
+            let program = support.program(&self.gpu.target)?;
+            let function = self.load(&program)?;
+            self.common(format!("{support:?}").to_lowercase(), &program, function)
+        })
+    }
+
     /// Kept apart, since every step of decoding asks for it.
     pub fn join_splits(&self) -> Result<Function> {
         let load = || Ok(self.support(Support::JoinSplits)?.starting_early(self.gpu));
@@ -109,14 +120,22 @@ impl Kernels {
 
     pub fn streaming(&self, kernel: Streaming) -> Result<(Arc<KernelInfo>, Function)> {
         self.streaming.get(kernel, || {
-            // Every family shares these kernels.
-            let family = choose::families(&self.target, &self.options)?[0];
             let program = kernel.program(&self.target)?;
             let function = self.load(&program)?.starting_early(self.gpu);
-            let info = info(kernel.name(), family, &program);
-            self.describe(&info, function);
-            Ok((info, function))
+            self.common(kernel.name(), &program, function)
         })
+    }
+
+    /// Describes a kernel that every family shares.
+    fn common(
+        &self,
+        name: String,
+        program: &Program,
+        function: Function,
+    ) -> Result<(Arc<KernelInfo>, Function)> {
+        let info = info(name, choose::families(&self.target, &self.options)?[0], program);
+        self.describe(&info, function);
+        Ok((info, function))
     }
 
     /// Adds what only a loaded kernel tells. If the driver will not say, reports go without it.

@@ -179,21 +179,25 @@ impl Backend for Cuda {
         Ok(Report { kernel: Arc::clone(&variant.info), scratch_bytes })
     }
 
-    fn append(&self, call: &Append, action: Action) -> Result<usize> {
-        launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
-            launch::append(queue, call)
-        })
+    fn append(&self, call: &Append, action: Action) -> Result<Report> {
+        let (kernel, function) = self.kernels.alone(Support::Append)?;
+        let scratch_bytes =
+            launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
+                launch::append(queue, function, call)
+            })?;
+        Ok(Report { kernel, scratch_bytes })
     }
 
     fn transfer(&self, call: &Transfer) -> Result<()> {
         self.stream.current().transfer(call)
     }
 
-    fn merge(&self, call: &Merge) -> Result<()> {
-        launch::execute(&self.kernels, self.stream, None, Action::Run, |queue| {
-            launch::merge(queue, call)
-        })
-        .map(drop)
+    fn merge(&self, call: &Merge, action: Action) -> Result<Report> {
+        let (kernel, function) = self.kernels.alone(Support::Merge)?;
+        let scratch_bytes = launch::execute(&self.kernels, self.stream, None, action, |queue| {
+            launch::merge(queue, function, call)
+        })?;
+        Ok(Report { kernel, scratch_bytes })
     }
 
     fn matmul(&self, call: &MatMul, action: Action) -> Result<Report> {

@@ -118,12 +118,12 @@ impl Backend for Wgpu {
         self.report(call.scratch, action, |steps| attention::backward(steps, call))
     }
 
-    fn merge(&self, call: &Merge) -> Result<()> {
-        execute(&self.kernels, None, Action::Run, |steps| attention::merge(steps, call)).map(drop)
+    fn merge(&self, call: &Merge, action: Action) -> Result<Report> {
+        self.report(None, action, |steps| attention::merge(steps, call))
     }
 
-    fn append(&self, call: &Append, action: Action) -> Result<usize> {
-        Ok(execute(&self.kernels, call.scratch, action, |steps| attention::append(steps, call))?.1)
+    fn append(&self, call: &Append, action: Action) -> Result<Report> {
+        self.report(call.scratch, action, |steps| attention::append(steps, call))
     }
 
     #[allow(unsafe_code)]

@@ -246,5 +246,6 @@ impl Partial {
 fn convert(device: &Device, from: View<'_>, to: ViewMut<'_>) -> Result<()> {
     let column = from.narrow(3, 0..1)?;
     let mut unused = Buffer::zeros(device, to.view().dtype(), column.shape())?;
-    KvAppend::new(from, column).run_into(device, Kv::floats(to), Kv::floats(unused.view_mut()))
+    KvAppend::new(from, column).run_into(device, Kv::floats(to), Kv::floats(unused.view_mut()))?;
+    Ok(())
 }

@@ -162,7 +162,7 @@ impl SpillingKvCache {
                 .page_table(View::new(&table, &[1, table.len()])?)
                 .kv_lengths(View::new(&length, &[1])?);
             let [keys, values] = ring.pages(chunk)?;
-            rope.into_iter().fold(append, KvAppend::rope).run_into(device, keys, values)
+            rope.into_iter().fold(append, KvAppend::rope).run_into(device, keys, values).map(drop)
         });
         outcome.or_else(|error| self.truncate_layer(device, layer, start).and(Err(error)))
     }

@@ -1,4 +1,4 @@
-//! Kernel names, formatted once so that a call allocates nothing.
+//! The names of products' kernels, formatted once so that a call allocates nothing.
 
 use onchip_core::Family;
 use onchip_core::layer::{Blocking, Method};
@@ -10,8 +10,6 @@ use crate::tensor::DType;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kernel {
-    /// Any operation but a product, by name.
-    Rows(&'static str),
     Floats(DType, Blocking),
     Codes(WeightFormat, Blocking),
 }
@@ -35,7 +33,6 @@ fn describe((family, dtype, kernel): (Family, DType, Kernel)) -> KernelInfo {
         _ => format!("streamed {dtype} by {right} {rows}x{columns}"),
     };
     let work = match kernel {
-        Kernel::Rows(operation) => format!("{operation} {dtype}"),
         Kernel::Floats(right, blocking) => product(right.to_string(), blocking),
         Kernel::Codes(right, blocking) => product(right.to_string(), blocking),
     };

@@ -6,8 +6,7 @@ use std::ops::Range;
 use onchip_core::layer as core;
 use onchip_core::{Tensor, TensorMut};
 
-use super::names::{Kernel, report};
-use crate::backend::cpu::report::Footprint;
+use crate::backend::cpu::report::untiled;
 use crate::backend::cpu::tasks::{Load, Tasks};
 use crate::backend::cpu::tensors::{Part, Shared};
 use crate::backend::cpu::{Engine, cache, pool};
@@ -38,7 +37,7 @@ pub(in crate::backend::cpu) fn norm(engine: Engine, call: &Norm, action: Action)
         };
         engine.kernels.norm(&norm, rows);
     });
-    named(engine, threads, if centred { "layer_norm" } else { "rms_norm" }, &call.x)
+    untiled(engine, if centred { "layer_norm" } else { "rms_norm" }, call.x.dtype, threads)
 }
 
 pub(in crate::backend::cpu) fn softmax(engine: Engine, call: &Softmax, action: Action) -> Report {
@@ -47,7 +46,7 @@ pub(in crate::backend::cpu) fn softmax(engine: Engine, call: &Softmax, action: A
         let out = unsafe { output(&call.out, index) };
         engine.kernels.softmax(&input(&call.x, index), &out, rows);
     });
-    named(engine, threads, "softmax", &call.x)
+    untiled(engine, "softmax", call.x.dtype, threads)
 }
 
 pub(in crate::backend::cpu) fn elementwise(
@@ -74,7 +73,7 @@ pub(in crate::backend::cpu) fn elementwise(
             let columns = first..length.min(first + width);
             engine.kernels.elementwise(&core::Elementwise { function, a, b, out }, rows, columns);
         });
-    named(engine, threads, name, &call.out)
+    untiled(engine, name, call.out.dtype, threads)
 }
 
 pub(in crate::backend::cpu) fn rotate(engine: Engine, call: &Rotate, action: Action) -> Report {
@@ -102,7 +101,7 @@ pub(in crate::backend::cpu) fn rotate(engine: Engine, call: &Rotate, action: Act
             let tensors = &both[..1 + usize::from(call.second.is_some())];
             engine.kernels.rotate(&cache::rope(&call.rope), tensors, &mut tokens);
         });
-    named(engine, threads, "rope", &call.first.x)
+    untiled(engine, "rope", call.first.x.dtype, threads)
 }
 
 /// Calls `work` with each index below `outer` and ranges that cover its `rows`, each of `length` elements.
@@ -153,9 +152,4 @@ fn input(operand: &Operand, index: usize) -> Tensor<'_> {
 unsafe fn output(operand: &Operand, index: usize) -> TensorMut<'_> {
     // SAFETY: the caller vouches for it.
     unsafe { part(operand, index).output() }
-}
-
-fn named(engine: Engine, threads: usize, operation: &'static str, first: &Operand) -> Report {
-    let footprint = Footprint { threads, tile_bytes: 0, scratch_bytes: 0 };
-    report(engine, first.dtype, Kernel::Rows(operation), footprint)
 }

@@ -13,7 +13,7 @@ use crate::backend::cuda::parameters::{
 use crate::backend::cuda::pass::{CHUNK_BYTES, CacheJob, Pass};
 use crate::backend::cuda::program::Block;
 use crate::backend::cuda::runtime::{Function, Gpu};
-use crate::backend::cuda::support::{self, Support};
+use crate::backend::cuda::support;
 use crate::error::Result;
 use crate::spec::Rope;
 use crate::spec::call::{Forward, Operand};
@@ -159,7 +159,7 @@ fn cluster_room(pass: &Pass, job: CacheJob, gpu: &Gpu) -> ClusterRoom {
     }
 }
 
-pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {
+pub(crate) fn append(queue: &mut Queue<'_>, function: Function, call: &Append) -> Result<()> {
     let [batch, tokens, heads, _] = call.new[0].shape;
     let blocks = call.new[0].shape[3].max(call.new[1].shape[3]).div_ceil(KvFormat::BLOCK);
     let parameters = parameters::Append {
@@ -182,7 +182,7 @@ pub(crate) fn append(queue: &mut Queue<'_>, call: &Append) -> Result<()> {
         rope: rotation(call.rope.as_ref()),
     };
     let warps = if call.batch == 0 { 0 } else { (batch * tokens * heads).saturating_mul(blocks) };
-    queue.launch(queue.kernels.support(Support::Append)?, [warps.div_ceil(WARPS), 2], &parameters)
+    queue.launch(function, [warps.div_ceil(WARPS), 2], &parameters)
 }
 
 pub(super) fn pages(

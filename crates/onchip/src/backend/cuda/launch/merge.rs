@@ -3,11 +3,12 @@
 use super::operands::strided;
 use super::queue::Queue;
 use crate::backend::cuda::parameters::{FEW_PARTS, Merge, Partial};
-use crate::backend::cuda::support::{self, Support};
+use crate::backend::cuda::runtime::Function;
+use crate::backend::cuda::support;
 use crate::error::Result;
 use crate::spec::call;
 
-pub(crate) fn merge(queue: &mut Queue<'_>, call: &call::Merge) -> Result<()> {
+pub(crate) fn merge(queue: &mut Queue<'_>, function: Function, call: &call::Merge) -> Result<()> {
     let partial =
         |part: &call::Partial| Partial { out: strided(&part.out), lse: strided(&part.lse) };
     let rows = call.merged.lse.count();
@@ -27,5 +28,5 @@ pub(crate) fn merge(queue: &mut Queue<'_>, call: &call::Merge) -> Result<()> {
             &format!("a merge of over {FEW_PARTS} parts; merge in steps"),
         )?;
     }
-    queue.launch_support(Support::Merge, rows.div_ceil(support::THREADS / 32), &parameters)
+    queue.launch(function, [rows.div_ceil(support::THREADS / 32), 1], &parameters)
 }

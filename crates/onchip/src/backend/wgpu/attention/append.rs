@@ -1,12 +1,15 @@
 //! The steps of appending to a cache.
 
+use std::sync::Arc;
+
 use super::problem::Problem;
 use super::support::{Support, block_grid};
 use crate::backend::wgpu::launch::{Follow, Steps, Use};
+use crate::backend::wgpu::runtime::Pipeline;
 use crate::error::Result;
 use crate::spec::serving::Append;
 
-pub(crate) fn append(steps: &mut Steps<'_, '_>, call: &Append) -> Result<()> {
+pub(crate) fn append(steps: &mut Steps<'_, '_>, call: &Append) -> Result<Arc<Pipeline>> {
     let pipeline = steps.kernels.get(&Support::Append)?;
     let table = steps.indices(call.addressing.page_table)?;
     let lengths = steps.indices(call.addressing.lengths)?;
@@ -50,5 +53,5 @@ pub(crate) fn append(steps: &mut Steps<'_, '_>, call: &Append) -> Result<()> {
             )?;
         }
     }
-    Ok(())
+    Ok(pipeline)
 }

@@ -1,8 +1,11 @@
 //! Parts of attention over separate keys, in scratch memory, and joining them. `join.wgsl` has their layout.
 
+use std::sync::Arc;
+
 use super::problem::{Problem, by_token};
 use super::support::{Support, block_grid};
 use crate::backend::wgpu::launch::{Follow, HEAD_MAJOR, Steps, Use};
+use crate::backend::wgpu::runtime::Pipeline;
 use crate::error::Result;
 use crate::spec::call::{Merge, Operand};
 use crate::tensor::{DType, KvFormat};
@@ -46,16 +49,22 @@ impl Parts {
         problem: Problem,
         (out, lse): (Operand, Option<Operand>),
         others: &[Use],
-    ) -> Result<()> {
+    ) -> Result<Arc<Pipeline>> {
         let tensors = [("out", Some(out)), ("lse", lse), ("parts", Some(self.memory))];
         let uses =
             [&tensors.map(|(name, tensor)| Use::new(name, tensor, Follow::ROWS)), others].concat();
         let pipeline = steps.kernels.get(&Support::Join)?;
-        steps.launch(&pipeline, block_grid(out.shape, self.count), &self.describe(problem), &uses)
+        steps.launch(
+            &pipeline,
+            block_grid(out.shape, self.count),
+            &self.describe(problem),
+            &uses,
+        )?;
+        Ok(pipeline)
     }
 }
 
-pub(crate) fn merge(steps: &mut Steps<'_, '_>, call: &Merge) -> Result<()> {
+pub(crate) fn merge(steps: &mut Steps<'_, '_>, call: &Merge) -> Result<Arc<Pipeline>> {
     let (out, lse) = (call.merged.out, by_token(call.merged.lse));
     let parts = Parts::new(steps, &out, call.parts.len())?;
     for (index, part) in call.parts.iter().enumerate() {
