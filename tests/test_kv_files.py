@@ -141,15 +141,44 @@ def test_a_full_disk_leaves_a_spilling_cache_as_it_was(tmp_path):
     code = """
 cache = onchip.SpillingKvCache("f32", 2, 64, memory_budget=200_000, folder=sys.argv[1])
 cache.append(x[:, :100], x[:, :100])
-before = cache.attention(x[:, :3])
+before, spilled = cache.attention(x[:, :3]), cache.spilled_bytes
 limit(1 << 20)
 try: cache.append(x, x)
 except OSError as error: print(error)
+assert cache.spilled_bytes < spilled + 200_000
 print(cache.length, numpy.allclose(cache.attention(x[:, :3]), before, atol=1e-6))
 """
     printed, errors = child(code, tmp_path).communicate()
     assert printed.startswith("cannot spill"), errors
     assert printed.endswith("\n100 True\n")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_forked_processes_do_not_disturb_each_others_files(tmp_path):
+    code = """
+import os
+os.chdir(sys.argv[1])
+x.tofile("raw"), cache.save(sequence, "saved")
+raw, saved = onchip.RawKvFile("raw", "f32", k=(0, x.shape), v=(0, x.shape)), onchip.SavedKv("saved")
+spilling = onchip.SpillingKvCache("f32", 2, 64, memory_budget=200_000)
+spilling.append(x, x)
+q = x[:, -1:]
+def check(found): numpy.testing.assert_allclose(found, onchip.attention(q, x, x), atol=1e-5)
+is_parent = os.fork()
+for _ in range(20):
+    cache.free(sequence)
+    (sequence,) = cache.restore(saved)
+    check(cache.attention(sequence, q)), check(raw.attention(q))
+if is_parent:
+    print(os.wait()[1])
+    check(spilling.attention(q))
+    print("whole")
+else:
+    try: spilling.truncate(10)
+    except onchip.UnsupportedError: print("refused")
+"""
+    printed, errors = child(code, tmp_path).communicate()
+    assert printed.split() == ["refused", "0", "whole"], errors
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 2e-3)])

@@ -27,6 +27,7 @@ mod energy;
 mod error;
 mod kv_cache;
 mod ops;
+mod positional;
 mod recording;
 mod spec;
 mod tensor;

@@ -1,19 +1,18 @@
 //! Keys and values that stay in a file.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
-use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Result, ensure, error};
+use crate::positional;
 use crate::tensor::{DType, View};
 
 /// The keys and values of [`Attention::over_file`](crate::Attention::over_file): two row-major tensors,
 /// anywhere in one file and in this machine's byte order. A safetensors file holds them so.
 ///
-/// Their gradients can [go to one](crate::GradientsMut::with_file) too.
+/// Their gradients can [go to one](crate::GradientsMut::with_file) too, which must not be in append mode.
 #[derive(Debug)]
 pub struct RawKvFile {
-    file: Mutex<File>,
+    file: File,
     offsets: [u64; 2],
     /// They have the tensors' types and shapes, for the checks, and one element between them.
     pub(crate) outlines: [View<'static>; 2],
@@ -46,11 +45,7 @@ impl RawKvFile {
             let one = View::from_bytes(&bytemuck::bytes_of(&ZERO)[..dtype.size()], dtype, &[1])?;
             one.as_strided(0, shape, &vec![0; shape.len()])
         };
-        Ok(Self {
-            outlines: [outline("k", k)?, outline("v", v)?],
-            offsets: [k.0, v.0],
-            file: Mutex::new(file),
-        })
+        Ok(Self { outlines: [outline("k", k)?, outline("v", v)?], offsets: [k.0, v.0], file })
     }
 
     /// Whether the two tensors share any byte.
@@ -65,9 +60,8 @@ impl RawKvFile {
 
     /// As [`read`](Self::read), the other way.
     pub(crate) fn write(&self, side: usize, skipped: u64, bytes: &[u8]) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         let start = self.offsets[side] + skipped;
-        file.seek(SeekFrom::Start(start)).and_then(|_| file.write_all(bytes)).map_err(|error| {
+        positional::write(&self.file, start, bytes).map_err(|error| {
             let name = ["d_k", "d_v"][side];
             error!(Io, "cannot write {name} at byte {start} of its file: {error}; open it for writing, on a disk that has room").caused_by(&error)
         })
@@ -75,9 +69,8 @@ impl RawKvFile {
 
     /// Fills `bytes` from so many bytes into `k` (side 0) or `v`.
     pub(crate) fn read(&self, side: usize, skipped: u64, bytes: &mut [u8]) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         let start = self.offsets[side] + skipped;
-        file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(bytes)).map_err(|error| {
+        positional::read(&self.file, start, bytes).map_err(|error| {
             let name = ["k", "v"][side];
             error!(Io, "cannot read {name} from byte {start} of its file: {error}; keep the file whole and readable during the call").caused_by(&error)
         })

@@ -1,15 +1,14 @@
 //! Reading a file. Nothing in it is trusted.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::index::{HEADER_BYTES, damaged};
 use super::{Index, Packer, Record, Rows, TokenShape, checksum};
 use crate::error::{Error, Result, ensure, error};
-use crate::{KvCacheOptions, KvFormat};
+use crate::{KvCacheOptions, KvFormat, positional};
 
 /// A file that [`KvCache::save`](crate::KvCache::save) wrote, opened to be restored.
 ///
@@ -18,7 +17,7 @@ use crate::{KvCacheOptions, KvFormat};
 #[derive(Debug)]
 pub struct SavedKv {
     path: PathBuf,
-    file: Mutex<File>,
+    file: File,
     index: Index,
     /// The bytes of the chunks, and the checksum that the first continues.
     chunks: (Range<u64>, u64),
@@ -39,7 +38,7 @@ impl SavedKv {
             let (index, sum) =
                 Index::parse(&header, length, |bytes| file.read_exact(bytes).map_err(unreadable))?;
             let chunks = (file.stream_position().map_err(unreadable)?..length, sum);
-            Ok(Self { path: path.into(), file: file.into(), index, chunks, limit: usize::MAX })
+            Ok(Self { path: path.into(), file, index, chunks, limit: usize::MAX })
         };
         open().map_err(|error| error.about(path.display()))
     }
@@ -124,24 +123,13 @@ impl SavedKv {
             "{path} has a sequence of {longest} tokens, which passes the max_length of {}; make a cache with a larger max_length, or restore fewer tokens",
             options.longest()
         );
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         let (left, sum) = self.chunks.clone();
-        file.seek(SeekFrom::Start(left.start))
-            .map_err(|x| unreadable(x).about(self.path.display()))?;
-        Ok(Reader {
-            saved: self,
-            file,
-            left,
-            sum,
-            rows: Rows::new(shape),
-            packer: Packer::default(),
-        })
+        Ok(Reader { saved: self, left, sum, rows: Rows::new(shape), packer: Packer::default() })
     }
 }
 
 pub(crate) struct Reader<'a> {
     saved: &'a SavedKv,
-    file: MutexGuard<'a, File>,
     /// The bytes that are still to be read.
     left: Range<u64>,
     sum: u64,
@@ -183,9 +171,10 @@ impl Reader<'_> {
         let start = self.left.start;
         let fault = |what: &str| damaged(&format!("the chunk at byte {start} {what}"));
         let mut read = |bytes: &mut [u8]| {
+            let offset = self.left.start;
             self.left.start += bytes.len() as u64;
             match self.left.start <= self.left.end {
-                true => self.file.read_exact(bytes).map_err(unreadable),
+                true => positional::read(&self.saved.file, offset, bytes).map_err(unreadable),
                 false => Err(fault("runs past the end")),
             }
         };

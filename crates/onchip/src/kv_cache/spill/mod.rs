@@ -164,7 +164,11 @@ impl SpillingKvCache {
             let [keys, values] = ring.pages(chunk)?;
             rope.into_iter().fold(append, KvAppend::rope).run_into(device, keys, values).map(drop)
         });
-        outcome.or_else(|error| self.truncate_layer(device, layer, start).and(Err(error)))
+        if outcome.is_err() {
+            self.truncate_layer(device, layer, start)?;
+            self.free_disk();
+        }
+        outcome
     }
 
     /// Causal attention over one layer for its last tokens, `q [1, queries, heads, head_dim]`.
@@ -176,7 +180,7 @@ impl SpillingKvCache {
     pub fn truncate(&mut self, device: &Device, length: usize) -> Result<()> {
         self.check(device, 0)?;
         (0..self.layers.len()).try_for_each(|layer| self.truncate_layer(device, layer, length))?;
-        self.store.keep(self.layers.iter().filter_map(|layer| layer.chunks.last()));
+        self.free_disk();
         Ok(())
     }
 
@@ -288,7 +292,12 @@ impl SpillingKvCache {
         Ok(())
     }
 
+    fn free_disk(&mut self) {
+        self.store.keep(self.layers.iter().filter_map(|layer| layer.chunks.last()));
+    }
+
     fn check(&self, device: &Device, layer: usize) -> Result<()> {
+        self.store.check_owner()?;
         super::cache::check_location(self.location, device)?;
         self.options.check_layer(layer)
     }

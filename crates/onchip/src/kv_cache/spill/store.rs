@@ -1,11 +1,13 @@
 //! The nameless file that chunks spill to.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io;
 use std::path::{Path, PathBuf};
+use std::process;
 
 use crate::error::{Error, Result, ensure, error};
 use crate::kv_cache::files::{Codec, Packer, Rows, checksum};
+use crate::positional;
 
 /// Where one chunk lies.
 pub(super) struct Extent {
@@ -17,6 +19,7 @@ pub(super) struct Extent {
 pub(super) struct Store {
     file: File,
     folder: PathBuf,
+    owner: u32,
     end: u64,
     codec: Codec,
     packer: Packer,
@@ -27,7 +30,17 @@ impl Store {
         let (folder, codec) =
             (folder.map_or_else(std::env::temp_dir, Path::to_owned), codec.check()?);
         let file = tempfile::tempfile_in(&folder).map_err(|cause| failure(&folder, &cause))?;
-        Ok(Self { file, folder, end: 0, codec, packer: Packer::default() })
+        Ok(Self { file, folder, owner: process::id(), end: 0, codec, packer: Packer::default() })
+    }
+
+    /// A forked child shares the file, so each process would write over the other's chunks.
+    pub fn check_owner(&self) -> Result<()> {
+        ensure!(
+            self.owner == process::id(),
+            Unsupported,
+            "a spilling cache serves only the process that made it; save it there, and restore that into a new one"
+        );
+        Ok(())
     }
 
     pub fn bytes(&self) -> u64 {
@@ -36,8 +49,7 @@ impl Store {
 
     pub fn write(&mut self, rows: &Rows) -> Result<Extent> {
         let (offset, packed) = (self.end, self.packer.pack(rows, self.codec));
-        (self.file.seek(SeekFrom::Start(offset)))
-            .and_then(|_| self.file.write_all(packed))
+        positional::write(&self.file, offset, packed)
             .map_err(|cause| failure(&self.folder, &cause))?;
         self.end += packed.len() as u64;
         Ok(Extent { offset, bytes: packed.len(), checksum: checksum(0, packed) })
@@ -45,8 +57,7 @@ impl Store {
 
     pub fn read(&mut self, extent: &Extent, tokens: usize, rows: &mut Rows) -> Result<()> {
         let packed = self.packer.room(extent.bytes);
-        (self.file.seek(SeekFrom::Start(extent.offset)))
-            .and_then(|_| self.file.read_exact(packed))
+        positional::read(&self.file, extent.offset, packed)
             .map_err(|cause| failure(&self.folder, &cause))?;
         ensure!(
             checksum(0, packed) == extent.checksum && self.packer.unpack(tokens, rows)?,
