@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tiny_models
@@ -122,6 +123,7 @@ def test_unknown_config_keys_are_named(model):
         ("generate {model} -p 1 --logits {model}/model.safetensors", ["--logits"]),
         ("generate {model} -p 1 --logits {model}/config.json", ["not replaced"]),
         ("generate {model} -p 1 --logits -", ["cannot be -"]),
+        ("generate {model} -p 1 --prompt-cache -", ["cannot be -"]),
         ("generate {model} -p 1 --threads 0", ["--threads", "give at least 1"]),
         ("generate {model} -p 1 --logits {model}/absent/logits", ["cannot write"]),
         ("generate {model}/model.safetensors -p 1", ["is a file", "folder"]),
@@ -140,6 +142,17 @@ def test_bad_input_is_refused(original, tmp_path, command, words):
     (tmp_path / "text").write_text("7 " * 400)
     command = [word.format(model=original, text=tmp_path / "text") for word in command.split()]
     assert_refused(run(*command, HF_HUB_CACHE=str(tmp_path)), *words)
+
+
+def test_logits_replace_only_logits(original, tmp_path):
+    tensors = pytest.importorskip("safetensors.numpy")
+    path, zeros = tmp_path / "out", np.zeros(1, np.float32)
+    tensors.save_file({"logits": zeros, "targets": zeros}, path)
+    assert_refused(run("generate", original, *GREEDY, "--logits", path), "not replaced")
+    path.unlink()
+    for _ in range(2):
+        tokens = result("generate", original, *GREEDY, "--logits", path)["tokens"]
+        assert tensors.load_file(path)["logits"].argmax(1).tolist() == tokens
 
 
 def test_a_model_too_large_for_the_device_is_refused_at_once(tmp_path):

@@ -20,13 +20,42 @@ pub fn is_same(a: &Path, b: &Path) -> bool {
 
 /// Fails if `path` could not be written, so that a command can say so before it does long work.
 pub fn check_writable(path: &Path) -> Result<()> {
-    if path.as_os_str() == "-" {
-        return Err(Error::input("an output cannot be -; name a file, or /dev/stdout"));
-    }
+    check_apart_from_messages(path)?;
     match is_stream(path) {
         true => Ok(()),
         false => draft(path).map(drop).map_err(|error| cannot_write(path, &error)),
     }
+}
+
+/// A file there would be mixed with the command's own text, or take the place of what the shell opened.
+pub fn check_apart_from_messages(path: &Path) -> Result<()> {
+    if path.as_os_str() == "-" || gets_messages(path) {
+        return Err(Error::input(format!(
+            "an output cannot be {}, where the command prints its own text; name another file",
+            path.display()
+        )));
+    }
+    Ok(())
+}
+
+#[cfg(unix)]
+fn gets_messages(path: &Path) -> bool {
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+    // Nothing is lost on a terminal, or in /dev/null.
+    let identity = |file: io::Result<fs::Metadata>| {
+        file.ok().filter(|x| !x.file_type().is_char_device()).map(|x| (x.dev(), x.ino()))
+    };
+    let streams = [io::stdout().as_fd(), io::stderr().as_fd()].map(|stream| {
+        identity(stream.try_clone_to_owned().and_then(|x| fs::File::from(x).metadata()))
+    });
+    identity(fs::metadata(path)).is_some_and(|file| streams.contains(&Some(file)))
+}
+
+#[cfg(not(unix))]
+fn gets_messages(_: &Path) -> bool {
+    false
 }
 
 /// Replaces the file with `parts`, one after another. After any failure, what was there is still there.

@@ -245,11 +245,14 @@ fn check_logits_path(path: &Path, storage: &StorageArgs) -> Result<()> {
 }
 
 fn holds_logits(path: &Path) -> bool {
-    // In safetensors, the header follows its length.
-    const HEADER: &[u8] = br#"{"logits":"#;
-    let mut start = [0; size_of::<u64>() + HEADER.len()];
-    let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
-    read.is_ok() && start.ends_with(HEADER)
+    const LONGEST_HEADER: u64 = 256;
+    let names = || -> std::io::Result<serde_json::Map<_, _>> {
+        // In safetensors, the header follows its length.
+        let (mut file, mut length) = (File::open(path)?, [0; 8]);
+        file.read_exact(&mut length)?;
+        Ok(serde_json::from_reader(file.take(u64::from_le_bytes(length).min(LONGEST_HEADER)))?)
+    };
+    names().is_ok_and(|names| names.keys().eq(["logits"]))
 }
 
 fn save_logits(path: &Path, answer: &Answer, vocabulary: usize) -> Result<()> {

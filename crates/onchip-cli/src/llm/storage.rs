@@ -6,7 +6,7 @@ use onchip::{Codec, SaveOptions, SaveReport, SpillOptions};
 use onchip_llm::{SavedText, Session};
 use serde_json::{Value, json};
 
-use crate::common::{Error, Result, size};
+use crate::common::{Error, Result, file, size};
 
 /// For clap: `#[command(flatten)]`.
 #[derive(clap::Args)]
@@ -52,6 +52,7 @@ impl StorageArgs {
             );
         }
         let Some(path) = &self.prompt_cache else { return Ok(None) };
+        file::check_apart_from_messages(path)?;
         let is_used = path.metadata().is_ok_and(|found| !found.is_file() || found.len() > 0);
         let saved = is_used.then(|| SavedText::open(path)).transpose().map_err(about_cache)?;
         SaveOptions::new().codec(self.codec()).check(path).map_err(about_cache)?;

@@ -126,6 +126,23 @@ fn a_failure_leaves_the_old_output_as_it_was() {
 }
 
 #[test]
+#[cfg(unix)]
+fn an_output_is_never_where_the_commands_text_goes() {
+    let folder = Folder::with(&qkv(F32, &[1]));
+    let command = |output| folder.command(&format!("attention in.safetensors -o {output}"));
+    let log = folder.path("log");
+    std::fs::write(&log, "earlier").unwrap();
+    for output in ["/dev/stdout", "log"] {
+        let appended = std::fs::File::options().append(true).open(&log).unwrap();
+        let run = Run::of(command(output).stdout(appended));
+        assert!(run.code == Some(2) && run.stderr.contains("prints its own text"), "{run:?}");
+        assert_eq!(std::fs::read(&log).unwrap(), b"earlier");
+    }
+    assert_eq!(Run::of(&mut command("/dev/stdout")).code, Some(2));
+    Run::of(command("/dev/null").stdout(std::process::Stdio::null())).ok();
+}
+
+#[test]
 fn closed_pipes_cause_no_panic() {
     let folder = Folder::with(&qkv(F32, &[1]));
     let commands = [
