@@ -1,5 +1,6 @@
 """flash-attn's functions, called by position as its users call them."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -280,6 +281,50 @@ def test_tokens_with_no_place_are_left_out_unseen_by_the_host(device, rows, posi
     with no_waiting(device):
         flash_attn._pages.scatter([cache], [new], rows, positions)
     assert torch.equal(cache, expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["adjoining", "with-gaps"])
+def test_tokens_beyond_a_padded_row_overwrite_nothing(device, axis, monkeypatch):
+    # As in compiled code, and as on a GPU.
+    monkeypatch.setattr(flash_attn._cached, "is_visible", lambda _: False)
+    caches = randn(2, 2, 8, 2, 64, dtype=BF16, device=device).unbind(axis)
+    before = [cache.clone() for cache in caches]
+    q, k, v = qkv(BF16, device, batch=1, queries=3, keys=3).values()
+    places = {"cache_seqlens": ints([7], device), "cache_leftpad": ints([1], device)}
+    is_refused = device == "cpu" and axis == 0
+    with pytest.raises(ValueError, match="kv_lengths") if is_refused else contextlib.nullcontext():
+        flash_attn_with_kvcache(q, *caches, k, v, **places)
+    for cache, expected, new in zip(caches, before, (k, v), strict=True):
+        if not is_refused:
+            expected[0, 7] = new[0, 0]
+        assert torch.equal(cache, expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["adjoining", "with-gaps"])
+@pytest.mark.parametrize("name", ["cache_batch_idx", "cache_leftpad", "cache_seqlens", "k"])
+def test_types_that_would_wrap_around_are_refused(name, axis):
+    arguments = qkv(F32, "cpu", queries=1, keys=1)
+    arguments |= dict.fromkeys(["cache_batch_idx", "cache_leftpad", "cache_seqlens"], ints([1, 0]))
+    arguments[name] = arguments[name].short()
+    k_cache, v_cache = torch.zeros(2, 2, 8, 2, 64).unbind(axis)
+    with pytest.raises(TypeError, match=f"{name} is torch.int16"):
+        flash_attn_with_kvcache(k_cache=k_cache, v_cache=v_cache, **arguments)
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["adjoining", "with-gaps"])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_saturates(device, dtype, axis):
+    caches = torch.zeros(2, 2, 8, 2, 64, device=device).to(dtype).unbind(axis)
+    q = randn(1, 1, 2, 64, dtype=BF16, device=device)
+    places = {"cache_seqlens": 0, "cache_batch_idx": ints([1], device)}
+    out = flash_attn_with_kvcache(q, *caches, q, torch.full_like(q, -7e4), **places)
+    assert (out == torch.finfo(dtype).min).all()
+
+
+def test_a_bad_block_table_of_packed_queries_is_named():
+    q, (k, v) = randn(1, 2, 64), randn(2, 3, 24, 2, 64)
+    with pytest.raises(ValueError, match="block_table has 3 for sequence 0"):
+        flash_attn_varlen_func(q, k, v, ints([0, 1]), ints([0, 5]), 1, 5, block_table=ints([[3]]))
 
 
 def decoding_step(device):

@@ -12,8 +12,10 @@ from .._append import append_kv
 from .._attention import attention
 from .._errors import UnsupportedError
 from .._options import flag, whole_number
-from . import _pages
-from ._options import require_axes, score_options
+from . import _pages, _rotary
+from ._options import is_visible, require_axes, require_indices, score_options
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def flash_attn_with_kvcache(
@@ -65,7 +67,7 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["batch_invariant"] = whole_number("num_splits", num_splits, 0) > 0
     options["return_lse"] = flag("return_softmax_lse", return_softmax_lse)
-    _check_shapes(q, k_cache, v_cache, k, v)
+    _check_tensors(q, k_cache, v_cache, k, v)
     rows = _find_rows(q.shape[0], block_table, cache_batch_idx, cache_leftpad)
     capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
     if cache_seqlens is None and k is not None:
@@ -74,40 +76,46 @@ def flash_attn_with_kvcache(
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     with torch.no_grad():
         if cache_seqlens is None and rows is None:
-            _refuse_lone_rotary(rotary_cos, rotary_sin)
+            _rotary.refuse_lone_tables(rotary_cos, rotary_sin)
             return attention(q, k_cache, v_cache, **options)
         new = 0 if k is None else k.shape[1]
         starts = _find_starts(
             capacity if cache_seqlens is None else cache_seqlens, new, capacity, q
         )
         if k is None:
-            _refuse_lone_rotary(rotary_cos, rotary_sin)
+            _rotary.refuse_lone_tables(rotary_cos, rotary_sin)
         elif rotary_cos is not None or rotary_sin is not None:
-            tables = _check_tables(rotary_cos, rotary_sin, capacity, q.shape[-1])
+            tables = _rotary.check_tables(rotary_cos, rotary_sin, capacity, q.shape[-1])
             interleaved = flag("rotary_interleaved", rotary_interleaved)
             moving = flag("causal", causal) or options["window"] is not None
-            q = _rotate(q, tables, _positions(starts, q.shape[1] if moving else 1), interleaved)
-            k = _rotate(k, tables, _positions(starts, new), interleaved)
+            q = _rotary.rotate(
+                q, tables, _positions(starts, q.shape[1] if moving else 1), interleaved
+            )
+            k = _rotary.rotate(k, tables, _positions(starts, new), interleaved)
         lengths = starts + new if new else starts
         if rows is not None:
             name = "cache_batch_idx" if block_table is None else "block_table"
-            _check_rows(name, rows, lengths, k_cache)
+            _pages.check_rows(name, rows, lengths, k_cache)
         if cache_leftpad is not None:
-            # A wrong length or start must not lead into the next row.
             cache_leftpad = _check_leftpad(cache_leftpad, starts)
-            lengths = lengths.clamp(max=capacity) - cache_leftpad
-        table = rows
+        pages = k_cache, v_cache, rows
         if rows is not None and (block_table is None or not _pages.is_page_size(k_cache.shape[1])):
             if k is not None and v is not None and not _pages.rows_adjoin(k_cache, v_cache):
                 _pages.scatter((k_cache, v_cache), (k, v), rows, _positions(starts, new))
                 k = None
-            k_cache, v_cache, table = _pages.cut(k_cache, v_cache, rows, cache_leftpad)
+            if k is not None or cache_leftpad is None:
+                pages = _pages.cut(k_cache, v_cache, rows)
         if k is not None:
-            append_kv(k_cache, v_cache, k, v, kv_lengths=lengths, page_table=table)
-        return attention(q, k_cache, v_cache, kv_lengths=lengths, page_table=table, **options)
+            # Over whole rows, so that a token beyond the end of one has no place.
+            append_kv(*pages[:2], k, v, kv_lengths=lengths, page_table=pages[2])
+        if rows is not None and cache_leftpad is not None:
+            # A wrong length must not lead into the next row.
+            lengths = lengths.clamp(max=capacity) - cache_leftpad
+            pages = _pages.cut(k_cache, v_cache, rows, cache_leftpad)
+        return attention(q, *pages[:2], kv_lengths=lengths, page_table=pages[2], **options)
 
 
-def _check_shapes(q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any) -> None:
+def _check_tensors(q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any) -> None:
     require_axes("k_cache", k_cache, "rows", "tokens", "heads", "head size")
     require_axes("v_cache", v_cache, *k_cache.shape[:3], "head size")
     # Attention would refuse these too, but only after the cache has been written.
@@ -121,6 +129,9 @@ def _check_shapes(q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any) -> None:
     if k is not None:
         require_axes("k", k, q.shape[0], "tokens", *k_cache.shape[2:])
         require_axes("v", v, *k.shape[:2], *v_cache.shape[2:])
+        for name, x in (("k", k), ("v", v)):
+            if x.dtype not in _FLOATS:
+                raise TypeError(f"{name} is {x.dtype}; convert it to float32, float16 or bfloat16")
 
 
 def _find_rows(
@@ -133,12 +144,12 @@ def _find_rows(
                 "block_table cannot go with cache_batch_idx or cache_leftpad; "
                 "let the table choose the pages"
             )
-        require_axes("block_table", block_table, batch, "pages a sequence")
+        require_indices("block_table", block_table, batch, "pages a sequence")
         return block_table
     if leftpad is not None:
-        require_axes("cache_leftpad", leftpad, batch)
+        require_indices("cache_leftpad", leftpad, batch)
     if batch_idx is not None:
-        require_axes("cache_batch_idx", batch_idx, batch)
+        require_indices("cache_batch_idx", batch_idx, batch)
         return batch_idx[:, None]
     if leftpad is not None:
         return torch.arange(batch, dtype=torch.int32, device=leftpad.device)[:, None]
@@ -150,8 +161,8 @@ def _find_starts(cache_seqlens: int | Tensor, new: int, capacity: int, q: Tensor
     batch = q.shape[0]
     if isinstance(cache_seqlens, Tensor):
         starts = cache_seqlens.expand(batch) if cache_seqlens.ndim == 0 else cache_seqlens
-        require_axes("cache_seqlens", starts, batch)
-        if _is_visible(starts):
+        require_indices("cache_seqlens", starts, batch)
+        if is_visible(starts):
             for start in starts.tolist():
                 _check_room(start, new, capacity)
         return starts
@@ -169,62 +180,11 @@ def _check_room(given: int, new: int, capacity: int) -> int:
     return start
 
 
-def _check_rows(name: str, rows: Tensor, lengths: Tensor, cache: Tensor) -> None:
-    """Refuses a row that is in use and does not exist. Those beyond a sequence's end may be any."""
-    if not (_is_visible(rows) and _is_visible(lengths)):
-        return
-    count, length = cache.shape[:2]
-    is_used = torch.arange(rows.shape[1], device="cpu") * length < lengths[:, None]
-    if wrong := (is_used & ((rows < 0) | (rows >= count))).nonzero().tolist():
-        sequence, index = wrong[0]
-        raise ValueError(
-            f"{name} has {int(rows[sequence, index])} for sequence {sequence}, but the cache's "
-            f"first axis has {count} entries; give 0 to {count - 1}"
-        )
-
-
 def _check_leftpad(leftpad: Tensor, starts: Tensor) -> Tensor:
-    if _is_visible(leftpad) and _is_visible(starts) and ((leftpad < 0) | (leftpad > starts)).any():
+    if is_visible(leftpad) and is_visible(starts) and ((leftpad < 0) | (leftpad > starts)).any():
         raise ValueError("cache_leftpad must be between 0 and cache_seqlens, which counts it too")
     return leftpad.clamp(min=0)
 
 
-def _is_visible(indices: Tensor) -> bool:
-    """Whether the host can read them, with no wait."""
-    return not torch.compiler.is_compiling() and type(indices) is Tensor and indices.is_cpu
-
-
 def _positions(starts: Tensor, count: int) -> Tensor:
     return starts[:, None] + torch.arange(count, device=starts.device)
-
-
-def _refuse_lone_rotary(cos: Any, sin: Any) -> None:
-    if cos is not None or sin is not None:
-        raise ValueError(
-            "rotary_cos and rotary_sin turn new keys, but there are none; give k and v"
-        )
-
-
-def _check_tables(cos: Any, sin: Any, capacity: int, head_dim: int) -> tuple[Tensor, Tensor]:
-    require_axes("rotary_cos", cos, "positions", "rotary_dim / 2")
-    require_axes("rotary_sin", sin, *cos.shape)
-    if cos.shape[0] < capacity or 2 * cos.shape[1] > head_dim:
-        raise ValueError(
-            f"rotary_cos has shape {list(cos.shape)}; give at least {capacity} positions, which a "
-            f"sequence has room for, and at most {head_dim // 2} angles, which is half a head"
-        )
-    return cos, sin
-
-
-def _rotate(x: Tensor, tables: Sequence[Tensor], positions: Tensor, interleaved: bool) -> Tensor:
-    """Tables may hold any angles, so the kernels' own RoPE cannot stand in for them."""
-    count, pairs = tables[0].shape
-    # A wrong length on a GPU must not read outside the tables.
-    positions = positions.clamp(0, count - 1)
-    cos, sin = (table[positions][:, :, None].float() for table in tables)
-    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
-    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    a, b, turned = x[..., first], x[..., second], x.clone()
-    turned[..., first] = torch.addcmul(a * cos, b, sin, value=-1)
-    turned[..., second] = torch.addcmul(a * sin, b, cos)
-    return turned

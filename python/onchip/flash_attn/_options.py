@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._options import number, whole_number
@@ -43,3 +44,15 @@ def require_axes(name: str, tensor: Any, *axes: str | int) -> None:
     ):
         layout = ", ".join(map(str, axes))
         raise ValueError(f"{name} has shape {list(tensor.shape)}; give [{layout}]")
+
+
+def require_indices(name: str, tensor: Any, *axes: str | int) -> None:
+    """As `require_axes`. Sums and products of narrower indices would wrap around."""
+    require_axes(name, tensor, *axes)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} is {tensor.dtype}; convert it to int32")
+
+
+def is_visible(indices: Tensor) -> bool:
+    """Whether the host can read them, with no wait."""
+    return not torch.compiler.is_compiling() and type(indices) is Tensor and indices.is_cpu

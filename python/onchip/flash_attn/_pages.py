@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._options import require_axes
+from ._options import is_visible, require_axes, require_indices
 
 _PAGE_SIZES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 
@@ -26,10 +26,30 @@ def rows_adjoin(k: Tensor, v: Tensor) -> bool:
     return all(x.shape[0] <= 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in (k, v))
 
 
-def readable_pages(k: Tensor, v: Tensor, block_table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def check_rows(name: str, rows: Tensor, lengths: Tensor, cache: Tensor) -> None:
+    """Refuses a row that is in use and does not exist. Those beyond a sequence's end may be any."""
+    if not (is_visible(rows) and is_visible(lengths)):
+        return
+    count, length = cache.shape[:2]
+    is_used = torch.arange(rows.shape[1], device="cpu") * length < lengths[:, None]
+    if wrong := (is_used & ((rows < 0) | (rows >= count))).nonzero().tolist():
+        sequence, index = wrong[0]
+        raise ValueError(
+            f"{name} has {int(rows[sequence, index])} for sequence {sequence}, but the cache's "
+            f"first axis has {count} entries; give 0 to {count - 1}"
+        )
+
+
+def readable_pages(
+    k: Tensor, v: Tensor, block_table: Tensor, cu_seqlens_k: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """A paged cache and its table, in pages that the kernels take."""
     for name, cache in (("k", k), ("v", v)):
         require_axes(name, cache, "pages", "page size", "heads", "head size")
+    require_indices("block_table", block_table, "batch", "pages a sequence")
+    require_indices("cu_seqlens_k", cu_seqlens_k, block_table.shape[0] + 1)
+    if is_visible(cu_seqlens_k):
+        check_rows("block_table", block_table, cu_seqlens_k.diff(), k)
     return (k, v, block_table) if is_page_size(k.shape[1]) else cut(k, v, block_table)
 
 
@@ -81,6 +101,9 @@ def scatter(
     where = row.flatten()[source].clamp(0, count - 1), inside.flatten()[source] % length
     for cache, new in zip(caches, tokens, strict=True):
         values = new.flatten(0, 1)[source].float()
+        if cache.element_size() == 1:
+            # The kernels saturate FP8 too.
+            values = values.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
         cache[where] = torch.where(is_valid.any(), values, cache[where].float()).to(cache.dtype)
 
 

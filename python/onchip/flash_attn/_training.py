@@ -124,7 +124,7 @@ def flash_attn_varlen_func(
     if block_table is None:
         return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
     with torch.no_grad():
-        keys, values, options["page_table"] = readable_pages(k, v, block_table)
+        keys, values, options["page_table"] = readable_pages(k, v, block_table, cu_seqlens_k)
         result = _attend(q, keys, values, dropout_p, deterministic, return_attn_probs, options)
     if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
         return result
