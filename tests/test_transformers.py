@@ -31,6 +31,8 @@ DECODER = {
 MODELS = {
     "llama": DECODER,
     "mistral": DECODER | {"sliding_window": 5},
+    # Its layers drop a collator's offsets.
+    "stablelm": DECODER | {"head_dim": 64, "hidden_size": 256},
     "gemma2": DECODER
     | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 30},
     "gpt_oss": DECODER
@@ -128,6 +130,26 @@ def test_position_ids_keep_packed_sequences_apart(device, calls):
     eager, ours = pair("mistral", device)
     assert_agree(results(ours, inputs), results(eager, inputs))
     assert calls[0]["cu_seqlens_q"].tolist() == [0, 20, 27, 40, 41, 57, 60]
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="older layers pass on less")
+@pytest.mark.parametrize("name", ["mistral", "stablelm"])
+def test_they_do_with_a_cache_too(device, name):
+    inputs = text(device, "packed")
+    eager, ours = pair(name, device)
+    found, expected = ours(**inputs, use_cache=True), eager(**inputs, use_cache=False)
+    torch.testing.assert_close(found.logits, expected.logits, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="older masks are not read when compiled")
+def test_compiled_code_refuses_packed_rows_with_a_cache():
+    eager, ours = pair("llama", num_hidden_layers=1)
+    torch.compiler.reset()
+    ours.compile(fullgraph=True, backend="eager")
+    inputs = text() | {"position_ids": torch.arange(LENGTH).repeat(3, 1), "use_cache": True}
+    torch.testing.assert_close(ours(**inputs).logits, eager(**inputs).logits, atol=2e-4, rtol=2e-4)
+    with pytest.raises(RuntimeError, match="only with use_cache=False"):
+        ours(**text(padding="packed"), use_cache=True)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -257,6 +279,8 @@ def test_moving_or_casting_a_mask_does_not_build_it():
     narrow = mask.to(torch.bfloat16)
     assert narrow.onchip_pattern.right == 0
     assert torch.equal(narrow == 0, torch.ones(2, 1, 9, 9, dtype=torch.bool).tril())
+    with pytest.raises(onchip.UnsupportedError, match="for booleans"):
+        mask.logical_not()
 
 
 def test_a_sink_for_each_query():

@@ -113,6 +113,8 @@ def _find_offsets(
     queries, keys = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
     if queries is None or keys is None:
         queries = keys = pattern.offsets
+    if queries is None:
+        queries = keys = pattern.find_restarts(others.get("position_ids"), q.shape[0])
     return None if queries is None else (_beside(q, queries), _beside(q, keys))
 
 

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from .._errors import UnsupportedError
 from ._rules import Rule, find_rule
 
 # What checkpointing, FSDP, device maps and the compiler ask of every input, besides `is_*`.
@@ -37,6 +38,7 @@ class Pattern:
         keys: int | None = None,
         keep: Tensor | None = None,
         offsets: Tensor | None = None,
+        may_be_packed: bool = False,
     ) -> None:
         self.left, self.right = left, right
         self.keys = keys
@@ -45,6 +47,25 @@ class Pattern:
         """Booleans that broadcast to the scores."""
         self.offsets = offsets
         """Where sequences start among all the batch's tokens, if they are packed."""
+        self.may_be_packed = may_be_packed
+        """Whether position ids could still split the rows. transformers heeds none with a cache."""
+        self._restarts: tuple[Tensor, Tensor | None] | None = None
+
+    def find_restarts(self, positions: Any, batch: int) -> Tensor | None:
+        """The offsets of the sequences, if position ids return to 0. Layers share one search."""
+        if not (self.may_be_packed and isinstance(positions, Tensor) and positions.ndim == 2):
+            return None
+        if positions.shape[1] != self.keys or positions.shape[0] not in (1, batch):
+            return None
+        if _is_recording(positions):
+            message = "position ids mark packed sequences here only with use_cache=False"
+            torch._assert_async((positions[:, 1:] != 0).all(), message)
+            return None
+        if self._restarts is None or self._restarts[0] is not positions:
+            starts = (positions == 0).expand(batch, -1)
+            offsets = _find_offsets(starts.cumsum(1)) if starts[:, 1:].any() else None
+            self._restarts = positions, offsets
+        return self._restarts[1]
 
 
 class LazyMask(Tensor):
@@ -63,6 +84,11 @@ class LazyMask(Tensor):
         if name in _METADATA or name.startswith(("is_", "_is_")):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
+        if name == "logical_not":
+            raise UnsupportedError(
+                "this model takes its attention mask for booleans, but onchip's holds floats, as "
+                'eager\'s does; use attn_implementation="sdpa"'
+            )
         if name == "detach":
             return args[0]
         if name == "to" and isinstance(args[0], LazyMask) and args[0].onchip_pattern is not None:
@@ -167,7 +193,8 @@ def _apply(rule: Rule, given: dict[str, Any], queries: int, first: Any) -> Patte
         keep = keep[:, None, None, skipped : skipped + end].bool()
         if queries > 1 and not _is_recording(keep) and keep.all():
             keep = None
-    return Pattern(left=left, right=rule.right, keys=end, keep=keep)
+    is_whole = padding is None and rule.right == 0 and queries > 1 and end == queries
+    return Pattern(left=left, right=rule.right, keys=end, keep=keep, may_be_packed=is_whole)
 
 
 def _is_recording(tensor: Tensor) -> bool:
