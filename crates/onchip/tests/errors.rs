@@ -172,6 +172,7 @@ fn parts_that_cannot_be_merged() {
     let (out, lse) = (zeros(F32, &Q), zeros(F32, &LSE));
     fails(merge(&[]), InvalidInput, "no parts");
     fails(merge(&[(zeros(F32, &[8]), lse)]), InvalidInput, "outs[0] has shape [8]");
+    fails(merge(&[(out.narrow(3, 0..0).unwrap(), lse)]), InvalidInput, "at least 1");
     fails(merge(&[(zeros(I32, &Q), lse)]), WrongType, "outs[0] is i32");
     fails(merge(&[(out, lse), (zeros(F32, &KV), lse)]), InvalidInput, "outs[1] has shape");
     fails(merge(&[(out, lse), (zeros(F16, &Q), lse)]), WrongType, "outs[1] is f16");

@@ -84,6 +84,12 @@ impl<'a> Merge<'a> {
             "outs[0] has shape {:?}, but it must be [batch, queries, heads, size] or, packed, [queries, heads, size]",
             out.shape()
         );
+        ensure!(
+            out.shape().last() != Some(&0),
+            InvalidInput,
+            "outs[0] has shape {:?}, but a head's size must be at least 1",
+            out.shape()
+        );
         Ok(out)
     }
 }
