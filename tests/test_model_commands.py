@@ -94,6 +94,9 @@ def test_a_text_reads_the_same_however_it_was_saved(model, tmp_path):
     assert (
         perplexity("utf-8", "\n") == perplexity("utf-8-sig", "\r\n") == perplexity("utf-16", "\r\n")
     )
+    for encoding in ("utf-32", "utf-16-le"):
+        (tmp_path / "text").write_text("1 2 3 4 5", encoding)
+        assert_refused(run("perplexity", model, tmp_path / "text", "--context", 4), "not UTF-8")
 
 
 def test_a_reader_may_leave_early(model):
@@ -103,12 +106,14 @@ def test_a_reader_may_leave_early(model):
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
-def test_unknown_config_keys_are_named(model):
+def test_unknown_config_keys_and_an_adapter_are_named(model):
     change(model / "config.json", new_trick=2)
+    (model / "adapter_config.json").write_text("{}")
     done = run("generate", model, *GREEDY)
     assert done.returncode == 0
     assert "warning" in done.stderr
     assert "new_trick" in done.stderr
+    assert "has an adapter" in done.stderr
 
 
 @pytest.mark.parametrize(

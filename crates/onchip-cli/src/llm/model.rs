@@ -85,7 +85,7 @@ impl ModelArgs {
     }
 }
 
-/// Reads a config or a folder's, with a warning for keys that have no effect.
+/// Reads a config or a folder's, with a warning for whatever has no effect.
 pub fn config(path: &Path) -> Result<Config> {
     let config = Config::read(path)?;
     if !config.unknown_keys().is_empty() {
@@ -93,6 +93,9 @@ pub fn config(path: &Path) -> Result<Config> {
             "the config has keys that onchip does not know, and runs without: {}",
             config.unknown_keys().join(", ")
         ));
+    }
+    if path.join("adapter_config.json").exists() {
+        warn("the folder has an adapter, which onchip does not apply; merge it into the weights");
     }
     Ok(config)
 }

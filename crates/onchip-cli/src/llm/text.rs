@@ -32,7 +32,9 @@ pub fn read(path: &Path) -> Result<String> {
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8(bytes).ok(),
     };
-    let text =
-        text.ok_or_else(|| Error::input(format!("{name} is not UTF-8 text; save it as that")))?;
+    // UTF-32, and UTF-16 with no mark, would pass for text with NULs between its letters.
+    let text = text
+        .filter(|text| !text.contains('\0'))
+        .ok_or_else(|| Error::input(format!("{name} is not UTF-8 text; save it as that")))?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n"))
 }

@@ -2,17 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::Value;
 
-use super::date;
+use super::jinja;
 use crate::error::{Result, error};
-use crate::files::{self, CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG};
-
-/// A template comes with a download, so it may not run for ever. Real ones take some hundred steps a message.
-const MOST_STEPS: u64 = 5_000_000;
+use crate::files::{self, CHAT_TEMPLATE, Object, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,18 +40,14 @@ impl ChatTemplate {
             .map(|name| folder.as_ref().join(name));
         let settings = files::read_optional_object(&config)?;
         let (source, path) = match settings.get("chat_template") {
-            // Jinja reads every line ending as a newline.
-            _ if file.exists() => (files::read_text(&file)?.replace("\r\n", "\n"), file),
+            _ if file.exists() => (files::read_text(&file)?, file),
             None | Some(serde_json::Value::Null) => return Ok(None),
             Some(entry) => {
                 (default_template(entry).map_err(|error| error.about(config.display()))?, config)
             }
         };
-        let named = files::read_optional_object(&map)?.into_iter().chain(settings);
-        let tokens = named.filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, token)| {
-            Some((key, token.get("content").unwrap_or(&token).as_str()?.into()))
-        });
-        Ok(Some(Self { path, source: without_generation_tags(&source), tokens: tokens.collect() }))
+        let tokens = named_tokens(settings, files::read_optional_object(&map)?);
+        Ok(Some(Self { path, source, tokens }))
     }
 
     /// The name of the token that ends a turn.
@@ -77,7 +68,7 @@ impl ChatTemplate {
         ];
         let tokens = self.tokens.iter().map(|(key, name)| (key.as_str(), Value::from(name)));
         let context = Value::from_pairs(tokens.chain(variables));
-        environment().and_then(|jinja| jinja.render_str(&self.source, context)).map_err(|cause| {
+        jinja::render(&self.source, context).map_err(|cause| {
             error!(
                 InvalidInput,
                 "the chat template in {} failed: {cause}; change the messages, or give the prompt raw",
@@ -99,32 +90,23 @@ fn default_template(entry: &serde_json::Value) -> Result<String> {
     })
 }
 
-/// transformers adds a block that marks the assistant's words for training, and changes no text.
-fn without_generation_tags(source: &str) -> String {
-    let tag = |piece: &str| {
-        let inside = piece.split_once("%}").map_or("", |(inside, _)| inside);
-        match inside.trim_matches(['-', '+', ' ']) {
-            "generation" => piece.replacen("generation", "if true", 1),
-            "endgeneration" => piece.replacen("endgeneration", "endif", 1),
-            _ => piece.into(),
+/// The names of `bos_token` and the like, found in transformers' order.
+fn named_tokens(settings: Object, map: Object) -> BTreeMap<String, String> {
+    let usual: &[_] = match settings.get("tokenizer_class").and_then(|class| class.as_str()) {
+        Some("LlamaTokenizer" | "LlamaTokenizerFast") => {
+            &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")]
         }
+        Some("Qwen2Tokenizer" | "Qwen2TokenizerFast") => {
+            &["eos_token", "pad_token", "unk_token"].map(|key| (key, "<|endoftext|>"))
+        }
+        _ => &[],
     };
-    source.split("{%").map(tag).collect::<Vec<_>>().join("{%")
-}
-
-/// Jinja as transformers sets it up.
-fn environment<'a>() -> Result<Environment<'a>, minijinja::Error> {
-    fn failure(message: String) -> minijinja::Error {
-        minijinja::Error::new(ErrorKind::InvalidOperation, message)
-    }
-    let mut jinja = Environment::new();
-    jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    jinja.set_fuel(Some(MOST_STEPS));
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
-    jinja.add_function("strftime_now", |pattern: String| {
-        date::format(&pattern, UNIX_EPOCH.elapsed().unwrap_or_default().as_secs())
-            .ok_or_else(|| failure(format!("the date format {pattern:?} is not supported")))
-    });
-    Ok(jinja)
+    let mut named: Object = usual.iter().map(|&(key, name)| (key.into(), name.into())).collect();
+    // The map is the older file, and gives way only to a config of the newer kind.
+    let is_newer = settings.contains_key("added_tokens_decoder");
+    named.extend(if is_newer { [map, settings] } else { [settings, map] }.into_iter().flatten());
+    let tokens = named.into_iter().filter(|(key, _)| key.ends_with("_token"));
+    let name =
+        |token: &serde_json::Value| Some(token.get("content").unwrap_or(token).as_str()?.into());
+    tokens.filter_map(|(key, token)| Some((key, name(&token)?))).collect()
 }

@@ -27,15 +27,17 @@ pub(super) fn format(pattern: &str, seconds: u64) -> Option<String> {
         (year, month) = if month == 11 { (year + 1, 0) } else { (year, month + 1) };
     }
     let weekday = WEEKDAYS[(days % 7) as usize];
-    let two_digits = |number: u64| format!("{number:02}");
-    let (mut text, mut characters) = (String::new(), pattern.chars());
+    let (mut text, mut characters) = (String::new(), pattern.chars().peekable());
     while let Some(character) = characters.next() {
         if character != '%' {
             text.push(character);
             continue;
         }
+        let width = if characters.next_if_eq(&'-').is_some() { 1 } else { 2 };
+        let two_digits = |number: u64| format!("{number:0width$}");
         text += &match characters.next()? {
             'Y' => year.to_string(),
+            'y' => two_digits(year % 100),
             'm' => two_digits(month as u64 + 1),
             'B' => MONTHS[month].into(),
             'b' => MONTHS[month][..3].into(),
@@ -69,6 +71,7 @@ mod tests {
             "Thursday, February 29 23:59:59"
         );
         assert_eq!(format("%Y-%m-%d 100%%", 4_107_542_400).unwrap(), "2100-03-01 100%");
+        assert_eq!(format("%-d/%-m/%y", 0).unwrap(), "1/1/70");
         assert_eq!((format("%Q", 0), format("%", 0)), (None, None));
     }
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod date;
+mod jinja;
 mod stream;
 mod tokenizer;
 

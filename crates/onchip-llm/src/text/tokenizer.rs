@@ -1,19 +1,21 @@
 //! A model's `tokenizer.json`.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
+use tokenizers::AddedToken;
 use tokenizers::normalizers::{NormalizerWrapper, Replace, Sequence};
 
 use super::{ChatTemplate, Message};
 use crate::error::{Error, Result, ensure, error};
-use crate::files::{self, TOKENIZER};
+use crate::files::{self, Object, TOKENIZER, TOKENIZER_CONFIG};
 
 /// Turns text into a model's tokens, and back.
 pub struct Tokenizer(tokenizers::Tokenizer);
 
 impl Tokenizer {
-    /// Reads the `tokenizer.json` of a model's folder.
+    /// Reads the `tokenizer.json` of a model's folder, and any tokens that its `tokenizer_config.json` adds.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let path = folder.as_ref().join(TOKENIZER);
         let name = path.display();
@@ -31,6 +33,11 @@ impl Tokenizer {
             })?;
         // Some files keep these settings from training, and would cut or pad a prompt.
         inner.with_padding(None).with_truncation(None).map_err(failed)?;
+        let settings = files::read_optional_object(&folder.as_ref().join(TOKENIZER_CONFIG))?;
+        let known: HashSet<_> =
+            inner.get_added_tokens_decoder().into_values().map(|token| token.content).collect();
+        let added = declared_tokens(&settings).filter(|token| !known.contains(&token.content));
+        inner.add_tokens(added).map_err(failed)?;
         Ok(Self(inner))
     }
 
@@ -79,6 +86,22 @@ impl Tokenizer {
     pub fn token(&self, name: &str) -> Option<u32> {
         self.0.token_to_id(name)
     }
+}
+
+/// Those of a tokenizer's config, in the order of their numbers.
+fn declared_tokens(settings: &Object) -> impl Iterator<Item = AddedToken> {
+    let entries = settings.get("added_tokens_decoder").and_then(|entries| entries.as_object());
+    let numbered = entries.into_iter().flatten().filter_map(|(number, entry)| {
+        let is = |key: &str| entry[key].as_bool();
+        let special = is("special").unwrap_or(false);
+        let token = AddedToken::from(entry["content"].as_str()?, special)
+            .normalized(is("normalized").unwrap_or(!special))
+            .single_word(is("single_word").unwrap_or(false))
+            .lstrip(is("lstrip").unwrap_or(false))
+            .rstrip(is("rstrip").unwrap_or(false));
+        Some((number.parse().ok()?, token))
+    });
+    numbered.collect::<BTreeMap<u32, _>>().into_values()
 }
 
 fn encode(tokenizer: &tokenizers::Tokenizer, text: &str, add_start: bool) -> Result<Vec<u32>> {

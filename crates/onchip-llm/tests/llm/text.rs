@@ -7,8 +7,12 @@ const START: u32 = 256;
 const END: u32 = 257;
 const SPACE: u32 = 258;
 
-/// Built as Llama 2's is, but with a token for each byte and few others.
 fn tokenizer() -> Tokenizer {
+    configured_tokenizer(&json!({}))
+}
+
+/// Built as Llama 2's is, but with a token for each byte and few others.
+fn configured_tokenizer(config: &Value) -> Tokenizer {
     let names = (0..256)
         .map(|byte| format!("<0x{byte:02X}>"))
         .chain(["<s>", "</s>", "▁"].map(String::from));
@@ -36,7 +40,9 @@ fn tokenizer() -> Tokenizer {
             { "type": "Strip", "content": " ", "start": 1, "stop": 0 },
         ] },
     });
-    Tokenizer::load(folder(&[("tokenizer.json", file.to_string().into())].into())).unwrap()
+    let files = [("tokenizer.json", &file), ("tokenizer_config.json", config)];
+    Tokenizer::load(folder(&files.map(|(name, json)| (name, json.to_string().into())).into()))
+        .unwrap()
 }
 
 fn template(source: impl Into<Value>) -> ChatTemplate {
@@ -109,6 +115,47 @@ fn templates_are_read_as_transformers_reads_them() {
         "a\nb"
     );
     assert!(ChatTemplate::load(folder(&[].into())).unwrap().is_none());
+}
+
+#[test]
+fn tests_and_filters_answer_as_in_python() {
+    for (source, expected) in [
+        ("{{ 'a' if tools is iterable and tools | length > 0 else 'b' }}", "b"),
+        ("{{ 'a' if messages is iterable and messages[0].content is sequence else 'b' }}", "a"),
+        ("{{ messages[1] | tojson }}", r#"{"role": "user", "content": "{{ 1 }} <b>"}"#),
+        (r#"{{ "é'&\\u0026\\<" | tojson(ensure_ascii=false) }}"#, r#""é'&\\u0026\\<""#),
+        ("{{ [1] | tojson(indent=2) }}", "[\n  1\n]"),
+        ("a\r\nb", "a\nb"),
+    ] {
+        assert_eq!(render(source).unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
+fn tokens_that_only_the_config_declares_count() {
+    let entries = json!({
+        "1000": { "content": "<think>" },
+        "257": { "content": "</s>", "special": true },
+        "259": { "content": "<|end|>", "special": true },
+    });
+    let tokenizer = configured_tokenizer(&json!({ "added_tokens_decoder": entries }));
+    let tokens = tokenizer.encode("<|end|>a<think></s>").unwrap();
+    assert_eq!(tokens, [START, 259, 97, 260, END]);
+    assert_eq!(tokenizer.decode(&tokens).unwrap(), "a<think>");
+}
+
+#[test]
+fn a_templates_tokens_come_from_the_class_the_config_and_the_map() {
+    let named = |mut config: Value| {
+        config["chat_template"] = "{{ bos_token }},{{ eos_token }}".into();
+        let map = json!({ "eos_token": "map" });
+        let files = [("tokenizer_config.json", config), ("special_tokens_map.json", map)];
+        let folder = folder(&files.map(|(name, json)| (name, json.to_string().into())).into());
+        ChatTemplate::load(folder).unwrap().unwrap().render(&[]).unwrap()
+    };
+    assert_eq!(named(json!({ "tokenizer_class": "LlamaTokenizer", "eos_token": "a" })), "<s>,map");
+    assert_eq!(named(json!({ "tokenizer_class": "LlamaTokenizer", "bos_token": null })), ",map");
+    assert_eq!(named(json!({ "added_tokens_decoder": {}, "eos_token": "a" })), ",a");
 }
 
 #[test]
