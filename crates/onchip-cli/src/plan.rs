@@ -120,7 +120,8 @@ impl Args {
     }
 
     /// The files to write, checked before the search so that its result is not lost.
-    fn files(&self, from_csv: bool) -> Result<Vec<(&Path, Format)>> {
+    fn files(&self, planner: &Planner) -> Result<Vec<(&Path, Format)>> {
+        let from_csv = planner.is_from_csv();
         let wanted = [(&self.output, self.format(from_csv)), (&self.svg, Format::Svg)];
         let files: Vec<_> = wanted
             .into_iter()
@@ -133,6 +134,12 @@ impl Args {
             if loses_input || files[..nth].iter().any(|other| file::is_same(path, other.0)) {
                 return Err(Error::input("it is named twice; give each output a file of its own")
                     .about(path.display()));
+            }
+            if planner.csv_leaves_text_out() && file::is_same(path, &self.file) {
+                return Err(Error::input(
+                    "writing over it would lose its titles, comments or unnamed columns; name another file",
+                )
+                .about(path.display()));
             }
         }
         Ok(files)
@@ -147,7 +154,7 @@ pub fn run(args: &Args, printer: Printer) -> Result<Verdict> {
         ));
     }
     let planner = args.planner()?;
-    let files = args.files(planner.is_from_csv())?;
+    let files = args.files(&planner)?;
     let format = if json { Format::Json } else { args.format(planner.is_from_csv()) };
     // The planner writes its own JSON, in a format that has a version.
     let print = |text: String| Printer::new(false).line(text);

@@ -125,6 +125,7 @@ pub(crate) struct Notes {
     pub is_csv: bool,
     pub columns: Vec<String>,
     pub rows: Vec<Vec<String>>,
+    pub leaves_text_out: bool,
 }
 
 /// A verified placement of every buffer. `Display` prints it as a table.

@@ -86,3 +86,18 @@ fn bad_input_exits_2_and_loses_nothing() {
     folder.run("plan in.toml -o ./in.toml").refused(&["named twice"]);
     assert_eq!((text(&folder, "in.toml").as_str(), folder.file_count()), (KERNEL, 3));
 }
+
+#[test]
+fn a_table_is_not_written_over_if_some_of_it_would_be_lost() {
+    let folder = Folder::empty();
+    for table in [
+        "Notes\nid,lower,upper,size\na,0,2,8\n",
+        "id,lower,upper,size\n# why\na,0,2,8\n",
+        "id,lower,upper,,size\na,0,2,kept,8\n",
+    ] {
+        fs::write(folder.path("in.csv"), table).unwrap();
+        folder.run("plan in.csv -o in.csv").refused(&["in.csv", "would lose"]);
+        assert_eq!(text(&folder, "in.csv"), table);
+        folder.run("plan in.csv -o out.csv").ok();
+    }
+}

@@ -116,6 +116,11 @@ impl Header {
         let repeated = NAMES
             .into_iter()
             .find(|known| header.columns.iter().filter(|&&c| c == Some(known.0)).count() > 1);
+        // Ignoring it would give a misaligned plan.
+        let misspelt = header.cells.iter().map(unquoted).find(|cell| {
+            cell.to_ascii_lowercase().starts_with("align")
+                && !header.columns.contains(&Some(Column::Alignment))
+        });
         let fault = match (header.missing(), repeated) {
             (missing, _) if missing.len() == REQUIRED => {
                 "there is no header: add the line id,lower,upper,size".into()
@@ -125,6 +130,10 @@ impl Header {
                 missing.join(" and ")
             ),
             (_, Some((_, name))) => format!("the header has two columns named {name}: remove one"),
+            _ if misspelt.is_some() => format!(
+                "the column {:?} would be ignored: name it alignment, or something unlike that",
+                misspelt.unwrap_or_default()
+            ),
             _ if header.cells.iter().skip(MAX_COLUMNS).any(|cell| !cell.is_empty()) => {
                 format!("there are more than the limit of {MAX_COLUMNS} columns")
             }
@@ -143,6 +152,11 @@ impl Header {
         (0..self.cells.len())
             .filter(|&at| self.columns[at].is_none() && !self.cells[at].is_empty())
             .collect()
+    }
+
+    /// Whether a row has text under no name.
+    fn has_strays(&self, row: &StringRecord) -> bool {
+        self.cells.iter().zip(row).any(|(name, cell)| name.is_empty() && !cell.is_empty())
     }
 
     fn buffer(&self, row: &StringRecord) -> Result<Buffer> {
@@ -214,12 +228,15 @@ pub(super) fn parse(text: &str) -> Result<Planner> {
     let notes_of = |row: &StringRecord| {
         others.iter().map(|&at| as_written(row.get(at).unwrap_or_default()).to_owned()).collect()
     };
-    let mut notes = Notes { is_csv: true, columns: notes_of(&header.cells), rows: Vec::new() };
+    let mut notes = Notes { is_csv: true, columns: notes_of(&header.cells), ..Notes::default() };
     let (mut buffers, mut lines) = (Vec::new(), HashMap::new());
-    for (line, row) in rows(text, header.delimiter).filter(|(line, _)| *line > header.line) {
+    for (line, row) in rows(text, header.delimiter) {
         let is_comment = row[0].starts_with('#') && header.cell(&row, Column::Size).is_none();
+        let is_title = line < header.line;
+        notes.leaves_text_out |=
+            is_title || (line > header.line && is_comment) || header.has_strays(&row);
         // Files that were joined repeat their header.
-        if is_comment || row == header.cells {
+        if is_title || is_comment || row == header.cells {
             continue;
         }
         let at_line = |error: Error| error.within(format_args!("line {line}"));

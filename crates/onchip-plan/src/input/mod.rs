@@ -98,6 +98,12 @@ impl Planner {
         self.notes.is_csv
     }
 
+    /// Whether that table lacks some of the file's text: a title, a comment or a column with no name.
+    #[doc(hidden)]
+    pub fn csv_leaves_text_out(&self) -> bool {
+        self.notes.leaves_text_out
+    }
+
     /// Reads a TOML description of format version 1.
     pub fn from_toml(bytes: impl AsRef<[u8]>) -> Result<Self> {
         let text = decode(bytes.as_ref())?;
