@@ -4,6 +4,8 @@ import pytest
 
 torch = pytest.importorskip("torch", minversion="2.4")
 
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import onchip
@@ -191,3 +193,36 @@ def test_pytorchs_own_cuda_graphs_train_through_it(torch_cuda):
         ]
         assert all(map(torch.equal, *results))
         del results, out
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["indexed-inside", "passed-as-views"])
+def test_dynamic_sizes_do_not_move_a_cache_that_is_a_view(device, inside):
+    def step(kv, k, lengths):
+        onchip.append_kv(kv[0], kv[1], k, -k, kv_lengths=lengths)
+
+    compiled = whole(step, "inductor", dynamic=True)
+    k, lengths = randn(3, 1, 4, 8, device=device), torch.tensor([4, 5, 6], device=device).int()
+    for capacity in (16, 32):
+        kv = randn(2, 3, capacity, 4, 8, device=device)
+        expected = kv.clone()
+        expected[:, range(3), lengths - 1] = torch.stack([k, -k])[:, :, 0]
+        compiled(kv if inside else kv.unbind(), k, lengths)
+        assert torch.equal(kv, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_forward_mode_is_refused_in_graphs_too():
+    x = randn(1, 4, 2, 8)
+
+    def layer(x):
+        return x + onchip.attention(x, x, x)
+
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        whole(lambda x: torch.func.jvp(layer, (x,), (x,)))(x)
+    graph = make_fx(layer)(x)
+    with pytest.raises(onchip.UnsupportedError, match="no forward-mode derivative"):
+        torch.func.jvp(graph, (x,), (x,))
+    with forward_ad.dual_level():
+        torch.testing.assert_close(layer(x), x + attention(q=x, k=x, v=x)[0])
+        with pytest.raises(onchip.UnsupportedError, match="no forward-mode derivative"):
+            graph(forward_ad.make_dual(x, x))

@@ -21,11 +21,16 @@ def define(schema: str, run: Function, fake: Function) -> Any:
     name = schema.partition("(")[0]
 
     def checked_fake(*arguments: Any) -> Any:
+        _refuse_forward_mode(name)
         _refuse_some_meta(name, arguments)
         return fake(*arguments)
 
+    def checked_run(*arguments: Any) -> Any:
+        _refuse_forward_mode(name)
+        return run(*arguments)
+
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    untraced = torch._disable_dynamo(run)  # type: ignore[attr-defined]
+    untraced = torch._disable_dynamo(checked_run)  # type: ignore[attr-defined]
     _LIBRARY.impl(name, untraced, "CompositeExplicitAutograd")
     torch.library.register_fake(f"onchip::{name}", checked_fake, lib=_LIBRARY)
     return getattr(torch.ops.onchip, name).default
@@ -113,6 +118,12 @@ def _each(function: Function, results: Any) -> tuple[Any, Any]:
     if isinstance(results, tuple):
         return tuple(map(function, results)), (0,) * len(results)
     return function(results), 0
+
+
+def _refuse_forward_mode(name: str) -> None:
+    """A graph calls the operator itself, which would drop its inputs' tangents with no word."""
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        raise UnsupportedError(f"onchip's {name} has no forward-mode derivative; use reverse mode")
 
 
 def _refuse_some_meta(name: str, arguments: Sequence[Any]) -> None:

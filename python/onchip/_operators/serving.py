@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .. import _append, _autocast, _serving
 from .._arrays.torch import LIBRARY
@@ -120,6 +121,24 @@ def _store(k: Tensor, v: Tensor, *inputs: Any) -> None:
     _append.append(LIBRARY, arrays, inputs[6:9], rope_from_text(inputs[13]))
 
 
+def _fake_store(k: Tensor, v: Tensor, *inputs: Any) -> None:
+    for part in inputs[:6]:
+        if isinstance(part, Tensor):
+            _fix_offset(part)
+
+
+def _fix_offset(view: Tensor) -> None:
+    """Makes the compiler hold a view's offset constant, and each size that goes into it.
+
+    Inductor takes a written view's symbolic offset for 0, so ``kv[1]`` would land on ``kv[0]``.
+    """
+    offset = view.storage_offset()
+    if symbols := free_symbols(offset):
+        for size in (*view.shape, *reversed(view.stride()), offset):
+            if free_symbols(size) <= symbols:
+                int(size)
+
+
 _SCALES = "Tensor? k_scale, float? k_factor, Tensor? v_scale, float? v_factor"
 
 _ATTENTION = define.define(
@@ -140,5 +159,5 @@ _APPEND = define.define(
     "SymInt head_dim, Tensor(c!) v_cache, Tensor(d!)? v_block_scales, SymInt value_dim, "
     f"Tensor? page_table, Tensor? kv_lengths, Tensor? cu_seqlens, {_SCALES}, str? rope) -> ()",
     _store,
-    lambda *inputs: None,
+    _fake_store,
 )
