@@ -121,6 +121,22 @@ def test_forward_mode_is_refused_and_not_taken_as_zero():
         onchip.attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
 
 
+@pytest.mark.parametrize("before", [0, 2])
+def test_a_gradient_that_autograd_knows_to_be_zero(device, before):
+    q, k, v = (x.requires_grad_() for x in qkv(F32, device).values())
+    out = onchip.attention(q, k, v)
+    torch.cat([out.detach()[:before], out]).sgn().sum().backward()
+    assert not any(x.grad.any() for x in (q, k, v))
+
+
+def test_a_view_of_freed_memory_is_refused(device):
+    q, k, v = qkv(F32, device).values()
+    k = torch.stack([k, k])[1]
+    k.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="k has no memory"):
+        onchip.attention(q, k, v)
+
+
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_compiled_code_can_call_it():
     @torch.compile(backend="aot_eager")

@@ -101,6 +101,8 @@ def test_pytorchs_causal_biases():
     for make, diagonal in ((bias.causal_upper_left, 0), (bias.causal_lower_right, 2)):
         mask = torch.ones(3, 5, dtype=torch.bool).tril(diagonal)
         torch.testing.assert_close(ours(q, k, v, make(3, 5)), theirs(q, k, v, mask))
+    with pytest.raises(ValueError, match=r"was made for \[5, 5\]"):
+        ours(q, k, v, bias.causal_lower_right(5, 5))
 
 
 def test_jagged_tensors():
@@ -113,6 +115,9 @@ def test_jagged_tensors():
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), values) for x in (found, expected)))
     with pytest.raises(onchip.UnsupportedError, match="no attn_mask"):
         ours(*nested, torch.ones(1))
+    other = torch.nested.nested_tensor_from_jagged(values[2], torch.tensor([0, 6, 9]))
+    with pytest.raises(ValueError, match="differ in their sequences' lengths"):
+        ours(*nested[:2], other.transpose(1, 2))
 
 
 def test_it_compiles_whole():

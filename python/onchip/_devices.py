@@ -107,7 +107,10 @@ def energy_meter(device: Any = "cpu") -> _native.EnergyMeter | None:
 
 
 def set_num_threads(threads: int | None) -> None:
-    """Caps the CPU threads that each later call in this process uses. None lifts the cap."""
+    """Caps the CPU threads that each later call in this process uses. None lifts the cap.
+
+    A `device_options` block that is already open keeps the cap that it began with.
+    """
     global _process_limits
     _process_limits = Limits(None if threads is None else whole_number("threads", threads, 1))
 

@@ -67,7 +67,8 @@ def scaled_dot_product_attention(
         "dropout": 0.0 if dropout == 1 else dropout,
     }
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-        options, attn_mask = {**options, **_read_causal_bias(attn_mask, is_causal)}, None
+        rule = _read_causal_bias(attn_mask, is_causal, query, key)
+        options, attn_mask = {**options, **rule}, None
     grouped = enable_gqa is not False and flag("enable_gqa", enable_gqa)
     attend = _jagged if query.is_nested or key.is_nested or value.is_nested else _dense
     out = attend(query, key, value, attn_mask, grouped, options)
@@ -147,11 +148,15 @@ def _read_mask(mask: Any, batch: tuple[int, ...], rank: int) -> dict[str, Tensor
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
 
 
-def _read_causal_bias(bias: Any, is_causal: bool) -> dict[str, Any]:
+def _read_causal_bias(bias: Any, is_causal: bool, q: Tensor, k: Tensor) -> dict[str, Any]:
     """A `CausalBias` is a tensor in name only: its elements mean nothing."""
     if is_causal:
         raise ValueError("attn_mask is a CausalBias, and is_causal is set too; give only one")
     top_left = bias.variant.name == "UPPER_LEFT"
+    if not (top_left or q.is_nested or k.is_nested):
+        made, given = [bias.seq_len_q, bias.seq_len_kv], [q.shape[-2], k.shape[-2]]
+        if made != given:
+            raise ValueError(f"attn_mask was made for {made} queries and keys; give {given}")
     return {"causal": True, "align": "top-left" if top_left else "bottom-right"}
 
 
@@ -169,6 +174,9 @@ def _jagged(q: Any, k: Any, v: Any, mask: Any, grouped: bool, options: dict[str,
         )
     if not grouped and k.shape[2] != 1 and k.shape[2] != q.shape[2]:
         raise ValueError("query and key differ in their heads; pass enable_gqa=True to share them")
+    is_visible = k.is_cpu and not torch.compiler.is_compiling()
+    if is_visible and not torch.equal(k.offsets(), v.offsets()):
+        raise ValueError("key and value differ in their sequences' lengths; give them the same")
     offsets = {"cu_seqlens_q": q.offsets(), "cu_seqlens_k": k.offsets()}
     out = attention(q.values(), k.values(), v.values(), **offsets, **options)
     nested: Tensor = torch.nested.nested_tensor_from_jagged(out, q.offsets())

@@ -20,6 +20,9 @@ HAS_OPERATORS = hasattr(torch.library, "register_fake")
 _NAMES = {getattr(torch, long): short for long, short in SHORT_NAMES.items()}
 _TYPES = {short: dtype for dtype, short in _NAMES.items()}
 
+# A view of freed memory has its offset for an address. Most real ones are beyond this.
+_LARGEST_OFFSET = 1 << 40
+
 # The public way builds a Stream object, which costs as much as the launch itself.
 _current_stream: Callable[[int], int] = getattr(
     torch._C,
@@ -74,11 +77,20 @@ class PyTorch(Library):
             array = array.resolve_neg()
         dtype = _NAMES.get(array.dtype) or str(array.dtype)
         try:
-            return array.data_ptr(), dtype, location, array.shape, array.stride(), array
+            address, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
             raise TypeError(
-                f"{name} is not a plain strided tensor; convert a sparse or nested one"
+                f"{name} is not a plain strided tensor; convert a sparse, nested or batched one"
             ) from error
+        if address < _LARGEST_OFFSET and address == array.storage_offset() * array.element_size():
+            # Autograd stores no elements for a gradient that it knows to be 0.
+            if array._is_zerotensor() and array.numel():
+                return self.describe(
+                    name,
+                    torch.zeros((), dtype=array.dtype, device=array.device).expand(array.shape),
+                )
+            address = 0
+        return address, dtype, location, array.shape, strides, array
 
     def empty(self, like: Raw, shape: tuple[int, ...], dtype: str) -> Raw:
         location = like[LOCATION]
