@@ -45,17 +45,22 @@ impl Nvrtc {
     }
 
     fn find() -> Result<Self> {
+        // 12.0 lacks some of the kernels' assembly.
+        const OLDEST: (u32, u32) = (12, 1);
         // A driver cannot run the code of a later major version.
         let newest = driver_version().map_or(u32::MAX, |(major, _)| major);
         let mut passed_over = None;
         for path in find::candidates() {
             match Self::load(&path) {
-                Ok(nvrtc) if (12..=newest).contains(&nvrtc.version.0) => return Ok(nvrtc),
-                Ok(nvrtc) => {
+                Ok(nvrtc) if nvrtc.version >= OLDEST && nvrtc.version.0 <= newest => {
+                    return Ok(nvrtc);
+                }
+                Ok(Self { version: version @ (major, minor), .. }) => {
+                    let fault =
+                        if version < OLDEST { "is too old" } else { "does not suit the driver" };
                     passed_over = Some(format!(
-                        "{} is version {}, which does not suit the driver",
-                        path.display(),
-                        nvrtc.version.0
+                        "{} is version {major}.{minor}, which {fault}",
+                        path.display()
                     ))
                 }
                 Err(_) if path.is_file() => {
@@ -74,7 +79,7 @@ impl Nvrtc {
         let package = if newest == 12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
         Err(error!(
             DeviceUnavailable,
-            "CUDA kernels need NVIDIA's run-time compiler, NVRTC, but {cause}; run `pip install {package}`, \
+            "CUDA kernels need NVIDIA's run-time compiler, NVRTC, but {cause}; run `pip install --upgrade {package}`, \
              or set {variable} to the folder that holds libnvrtc"
         ))
     }
