@@ -195,8 +195,7 @@ def test_pytorchs_own_cuda_graphs_train_through_it(torch_cuda):
         del results, out
 
 
-@pytest.mark.parametrize("inside", [True, False], ids=["indexed-inside", "passed-as-views"])
-def test_dynamic_sizes_do_not_move_a_cache_that_is_a_view(device, inside):
+def test_a_cache_that_is_a_view_is_written_in_its_place_or_refused(device):
     def step(kv, k, lengths):
         onchip.append_kv(kv[0], kv[1], k, -k, kv_lengths=lengths)
 
@@ -206,8 +205,12 @@ def test_dynamic_sizes_do_not_move_a_cache_that_is_a_view(device, inside):
         kv = randn(2, 3, capacity, 4, 8, device=device)
         expected = kv.clone()
         expected[:, range(3), lengths - 1] = torch.stack([k, -k])[:, :, 0]
-        compiled(kv if inside else kv.unbind(), k, lengths)
+        compiled(kv, k, lengths)
         assert torch.equal(kv, expected)
+    for views in (kv.unbind(), torch.stack([kv, kv])[1]):
+        torch.compiler.reset()
+        with pytest.raises(RuntimeError, match="pass that whole"):
+            whole(step)(views, k, lengths)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -217,7 +220,8 @@ def test_forward_mode_is_refused_in_graphs_too():
     def layer(x):
         return x + onchip.attention(x, x, x)
 
-    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+    # Older releases fail before they reach the operator's own check.
+    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|onchip\.attention"):
         whole(lambda x: torch.func.jvp(layer, (x,), (x,)))(x)
     graph = make_fx(layer)(x)
     with pytest.raises(onchip.UnsupportedError, match="no forward-mode derivative"):

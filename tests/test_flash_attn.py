@@ -313,6 +313,7 @@ def test_types_that_would_wrap_around_are_refused(name, axis):
 
 @pytest.mark.parametrize("axis", [0, 1], ids=["adjoining", "with-gaps"])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older releases cannot index FP8")
 def test_an_fp8_cache_saturates(device, dtype, axis):
     caches = torch.zeros(2, 2, 8, 2, 64, device=device).to(dtype).unbind(axis)
     q = randn(1, 1, 2, 64, dtype=BF16, device=device)

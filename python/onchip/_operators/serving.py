@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .. import _append, _autocast, _serving
 from .._arrays.torch import LIBRARY
 from .._calls import NO_EXTRAS, Extras, Placement
 from .._options import Options, number
 from .._rope import rope_from_text, rope_to_text
-from . import arguments, define
+from . import arguments, define, written
 from .attention import empty_results, output_dtype
 
 _OUTPUT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -124,19 +123,7 @@ def _store(k: Tensor, v: Tensor, *inputs: Any) -> None:
 def _fake_store(k: Tensor, v: Tensor, *inputs: Any) -> None:
     for part in inputs[:6]:
         if isinstance(part, Tensor):
-            _fix_offset(part)
-
-
-def _fix_offset(view: Tensor) -> None:
-    """Makes the compiler hold a view's offset constant, and each size that goes into it.
-
-    Inductor takes a written view's symbolic offset for 0, so ``kv[1]`` would land on ``kv[0]``.
-    """
-    offset = view.storage_offset()
-    if symbols := free_symbols(offset):
-        for size in (*view.shape, *reversed(view.stride()), offset):
-            if free_symbols(size) <= symbols:
-                int(size)
+            written.protect(part)
 
 
 _SCALES = "Tensor? k_scale, float? k_factor, Tensor? v_scale, float? v_factor"
