@@ -322,3 +322,17 @@ def test_a_decode_step_is_replayed_as_lengths_grow(
             ]
             errors = map(relative_error, replayed[index][layer][0], exact)
             assert max(errors) < STORAGE_ERRORS[format] + 0.006
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_making_room_during_a_capture_is_refused_and_changes_nothing(torch_cuda):
+    cache = onchip.KvCache("bf16", 2, 64, pages=4, device="cuda")
+    x = torch.ones(1, 5, 2, 64, dtype=BF16, device="cuda")
+    cache.append(first := cache.add_sequence(), x, x)
+    fork = cache.fork(first)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), pytest.raises(onchip.UnsupportedError, match="making room"):
+        cache.reserve(fork, 1)
+    assert (cache.length(fork), cache.used_pages) == (5, 1)
+    cache.append(fork, x, x)
+    torch.testing.assert_close(cache.attention(fork, x), x)

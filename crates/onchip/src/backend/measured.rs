@@ -67,6 +67,7 @@ impl Backend for Measured {
         fn energy_counter() -> Option<Box<dyn EnergyCounter>>;
         fn allocate(bytes: usize) -> Result<Box<dyn Memory>>;
         fn synchronize() -> Result<()>;
+        fn is_recording() -> Result<bool>;
         fn time(work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
         fn measure_ceilings(dtype: DType) -> Result<Ceilings>;
         fn warm(spec: &AttentionSpec) -> Result<Report>;

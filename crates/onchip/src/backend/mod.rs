@@ -54,6 +54,10 @@ pub(crate) trait Backend: Send + Sync {
     fn can_record(&self) -> bool {
         false
     }
+    /// Whether a call from this thread would now be kept for later, by `record` or by the queue's owner.
+    fn is_recording(&self) -> Result<bool> {
+        Ok(false)
+    }
     /// Keeps the calls that `work` makes from this thread, instead of running them.
     fn record(&self, _work: &mut dyn FnMut()) -> Result<Box<dyn Replay>> {
         let location = self.location();

@@ -300,6 +300,11 @@ impl KvCache {
     }
 
     fn start_step(&mut self, device: &Device, growth: &Growth<'_>) -> Result<()> {
+        ensure!(
+            !device.backend().is_recording()?,
+            Unsupported,
+            "a CUDA graph cannot capture making room in a cache; reserve before each replay, and capture only write and attention"
+        );
         let Growth { batch, counts, .. } = *growth;
         let (rows, width) = (batch.len().next_power_of_two(), self.width());
         let tables = match self.tables.entry(rows) {

@@ -150,6 +150,11 @@ impl Backend for Cuda {
         true
     }
 
+    fn is_recording(&self) -> Result<bool> {
+        let _entered = self.stream.gpu.enter()?;
+        self.stream.current().is_capturing()
+    }
+
     fn record(&self, work: &mut dyn FnMut()) -> Result<Box<dyn Replay>> {
         Ok(Box::new(Graph::record(self.stream, work)?))
     }

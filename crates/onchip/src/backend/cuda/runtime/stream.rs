@@ -190,7 +190,7 @@ impl Stream {
         self.gpu.counters.lock().unwrap_or_else(PoisonError::into_inner).get(id)
     }
 
-    fn is_capturing(self) -> Result<bool> {
+    pub fn is_capturing(self) -> Result<bool> {
         // SAFETY: the stream is alive.
         let status = unsafe { output(|status| call!(cuStreamIsCapturing(self.handle, status))) }?;
         Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
