@@ -172,6 +172,8 @@ def test_warm_reports_the_kernel_that_a_decode_then_runs(device):
     assert getattr(onchip.last_report(), detail) == getattr(report, detail)
     with pytest.raises(onchip.UnsupportedError, match="no backward pass"):
         onchip.warm("bf16", 64, kv_format=torch.float8_e5m2, backward=True, device=device)
+    with pytest.raises(ValueError, match="give queries too"):
+        onchip.warm("bf16", 64, group=2, device=device)
 
 
 def test_the_training_example_learns(monkeypatch):

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     try:
         text, fields = args.run(args)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, OSError, RuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RuntimeError) and not isinstance(error, ValueError) else 2
     folder = kernel_cache.directory()

@@ -63,6 +63,10 @@ def warm(
     if rope and kv_format is None:
         raise ValueError("rope goes with a cache's kernels; give kv_format, which may be the dtype")
     group = whole_number("group", group, 1)
+    if queries is None and group != 1:
+        raise ValueError(
+            "group is for decoding, but there is no count of queries; give queries too"
+        )
     decode = None if queries is None else (whole_number("queries", queries, 0), group)
     return _native.warm(
         _find_destination(str(device), target),

@@ -15,7 +15,8 @@ use crate::files::{self, Object, TOKENIZER, TOKENIZER_CONFIG};
 pub struct Tokenizer(tokenizers::Tokenizer);
 
 impl Tokenizer {
-    /// Reads the `tokenizer.json` of a model's folder, and any tokens that its `tokenizer_config.json` adds.
+    /// Reads the `tokenizer.json` of a model's folder, and the `added_tokens_decoder` of its
+    /// `tokenizer_config.json`.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let path = folder.as_ref().join(TOKENIZER);
         let name = path.display();

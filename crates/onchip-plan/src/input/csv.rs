@@ -118,7 +118,7 @@ impl Header {
             .find(|known| header.columns.iter().filter(|&&c| c == Some(known.0)).count() > 1);
         // Ignoring it would give a misaligned plan.
         let misspelt = header.cells.iter().map(unquoted).find(|cell| {
-            cell.to_ascii_lowercase().starts_with("align")
+            cell.to_ascii_lowercase().contains("align")
                 && !header.columns.contains(&Some(Column::Alignment))
         });
         let fault = match (header.missing(), repeated) {

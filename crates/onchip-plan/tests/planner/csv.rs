@@ -93,6 +93,7 @@ fn errors_name_the_line() {
     refused(Planner::from_csv("\nid,start,upper,size\n"), "line 2: the header lacks lower");
     refused(Planner::from_csv("id,lower,upper,size,Size\n"), "two columns named size");
     refused(Planner::from_csv("id,lower,upper,size,Alignment (B)\n"), "name it alignment");
+    refused(Planner::from_csv("id,lower,upper,size,Byte alignment\n"), "name it alignment");
     refused(Planner::from_csv("a,0,1,8\n"), "no header");
     refused(
         Planner::from_csv("id,lower,upper,size\na,0,2,8\nb,1,3,4\nTotal,1,5,12"),

@@ -98,7 +98,14 @@ fn list(folder: &Path, extensions: &[&str]) -> Result<Vec<Entry>> {
     };
     let entry = |file: fs::DirEntry| {
         let (path, metadata) = (file.path(), file.metadata().ok()?);
-        let (name, key) = path.file_name()?.to_str()?.split('.').next()?.rsplit_once('-')?;
+        let mut stem = path.file_stem()?.to_str()?;
+        if path.extension()? == UNFINISHED {
+            let writer;
+            (stem, writer) = stem.rsplit_once('.')?;
+            let (process, count) = writer.split_once('-')?;
+            process.parse::<u64>().and(count.parse::<u64>()).ok()?;
+        }
+        let (name, key) = stem.rsplit_once('-')?;
         let ours = key.len() == KEY_DIGITS && key.bytes().all(|digit| digit.is_ascii_hexdigit());
         let name = name.to_owned();
         (ours && metadata.is_file() && extensions.contains(&path.extension()?.to_str()?)).then(
@@ -218,11 +225,15 @@ mod tests {
         let ours = slot(folder.path(), &["one"]);
         ours.store(b"code").unwrap();
         fs::write(ours.file(folder.path(), "7-0.partial"), "").unwrap();
-        fs::write(folder.path().join("my-own.cubin"), "").unwrap();
+        let others = [
+            ours.file(folder.path(), "backup.cubin"),
+            ours.file(folder.path(), "safetensors.partial"),
+            folder.path().join("my-own.cubin"),
+        ];
+        others.iter().for_each(|path| fs::write(path, "").unwrap());
         let cleared = clear_in(folder.path()).unwrap();
         assert_eq!(cleared.iter().map(|entry| &entry.name).collect::<Vec<_>>(), ["kernel-sm_90a"]);
-        let left: Vec<_> =
-            fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().file_name()).collect();
-        assert_eq!(left, ["my-own.cubin"]);
+        assert!(others.iter().all(|path| path.exists()));
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), others.len());
     }
 }
