@@ -141,7 +141,7 @@ def test_a_decoding_step_writes_its_cache(device, format):
     def decode(step):
         q, k, v = qkv(BF16, device, queries=6, keys=6).values()
         if format == "bf16":
-            caches = q.new_zeros(2, 4, 4, 2, 64).unbind()
+            caches = [q.new_zeros(4, 4, 2, 64) for _ in "kv"]
         else:
             caches = [onchip.QuantizedKv.zeros((4, 4, 2, 64), format, like=q) for _ in "kv"]
         tokens = [[x[:, [index]] for x in (q, k, v)] for index in range(6)]
@@ -214,14 +214,14 @@ def test_a_cache_that_is_a_view_is_written_in_its_place_or_refused(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="PyTorch 2.4 refuses in words of its own")
 def test_forward_mode_is_refused_in_graphs_too():
     x = randn(1, 4, 2, 8)
 
     def layer(x):
         return x + onchip.attention(x, x, x)
 
-    # Older releases fail before they reach the operator's own check.
-    with pytest.raises(RuntimeError, match=r"no forward-mode derivative|onchip\.attention"):
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         whole(lambda x: torch.func.jvp(layer, (x,), (x,)))(x)
     graph = make_fx(layer)(x)
     with pytest.raises(onchip.UnsupportedError, match="no forward-mode derivative"):

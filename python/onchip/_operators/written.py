@@ -9,10 +9,12 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._errors import UnsupportedError
 
+_share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 
 def protect(view: Any) -> None:
     """Takes a tensor in the shape function of an operator that writes it."""
-    if any(torch._C._is_alias_of(x, view) and x.storage_offset() != 0 for x in _inputs(view)):
+    if any(_share_storage(x, view) and x.storage_offset() != 0 for x in _inputs(view)):
         raise UnsupportedError(
             "a cache enters compiled code as a view into a larger tensor, which PyTorch may write "
             "in the wrong place; pass that whole and index it inside, or give each cache its own"
