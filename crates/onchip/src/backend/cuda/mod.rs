@@ -23,8 +23,8 @@ use onchip_plan::Target;
 
 use self::compiler::Nvrtc;
 use self::kernels::Kernels;
-use self::launch::ProductCall;
 use self::launch::streaming::{self, Step};
+use self::launch::{ProductCall, Queue};
 use self::layer::packing;
 use self::parameters::Shared;
 pub(crate) use self::runtime::device_count;
@@ -35,7 +35,9 @@ use crate::error::{Result, ensure};
 use crate::spec::call::{Action, Backward, Forward, Merge, Scratch};
 use crate::spec::layer::{Elementwise, MatMul, Norm, QuantizedLinear, Rotate, Softmax};
 use crate::spec::serving::{Append, Transfer};
-use crate::spec::{AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, QuantizedMatrix, Report};
+use crate::spec::{
+    AttentionSpec, Ceilings, DeviceInfo, DeviceOptions, KernelInfo, QuantizedMatrix, Report,
+};
 use crate::tensor::{DType, Location};
 
 struct Cuda {
@@ -72,6 +74,18 @@ pub(crate) fn open(ordinal: usize, options: &DeviceOptions) -> Result<Arc<dyn Ba
 }
 
 impl Cuda {
+    /// Runs steps, and names `kernel` in the report.
+    fn report(
+        &self,
+        kernel: Arc<KernelInfo>,
+        scratch: Option<Scratch>,
+        action: Action,
+        steps: impl Fn(&mut Queue<'_>) -> Result<()>,
+    ) -> Result<Report> {
+        let scratch_bytes = launch::execute(&self.kernels, self.stream, scratch, action, steps)?;
+        Ok(Report { kernel, scratch_bytes })
+    }
+
     fn product(
         &self,
         call: &ProductCall,
@@ -83,20 +97,17 @@ impl Cuda {
         let costs = kernels.iter().map(|entry| (entry.0.cost(sizes, multiprocessors), entry));
         let cheapest = costs.min_by(|a, b| a.0.total_cmp(&b.0));
         let (kernel, loadable) = cheapest.map_or(&kernels[0], |(_, entry)| entry);
-        let scratch_bytes =
-            launch::execute(&self.kernels, self.stream, scratch, action, |queue| {
-                call.launch(queue, kernel, loadable)
-            })?;
-        Ok(Report { kernel: Arc::clone(&loadable.info), scratch_bytes })
+        self.report(Arc::clone(&loadable.info), scratch, action, |queue| {
+            call.launch(queue, kernel, loadable)
+        })
     }
 
     fn stream_through(&self, step: &Step<impl Shared>, action: Action) -> Result<Report> {
         let (kernel, function) = self.kernels.streaming(step.kernel)?;
         let blocks = step.items.div_ceil(step.kernel.items_per_block());
-        launch::execute(&self.kernels, self.stream, None, action, |queue| {
+        self.report(kernel, None, action, |queue| {
             queue.launch(function, [blocks, 1], &step.parameters)
-        })?;
-        Ok(Report { kernel, scratch_bytes: 0 })
+        })
     }
 }
 
@@ -168,29 +179,21 @@ impl Backend for Cuda {
 
     fn attention(&self, call: &Forward, action: Action) -> Result<Report> {
         let variant = self.kernels.variant(&call.inputs.spec)?;
-        let scratch_bytes =
-            launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
-                launch::forward(queue, &variant, call)
-            })?;
-        Ok(Report { kernel: Arc::clone(&variant.info), scratch_bytes })
+        self.report(Arc::clone(&variant.info), call.scratch, action, |queue| {
+            launch::forward(queue, &variant, call)
+        })
     }
 
     fn attention_backward(&self, call: &Backward, action: Action) -> Result<Report> {
         let variant = self.kernels.variant(&call.inputs.spec)?;
-        let scratch_bytes =
-            launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
-                launch::backward(queue, &variant, call)
-            })?;
-        Ok(Report { kernel: Arc::clone(&variant.info), scratch_bytes })
+        self.report(Arc::clone(&variant.info), call.scratch, action, |queue| {
+            launch::backward(queue, &variant, call)
+        })
     }
 
     fn append(&self, call: &Append, action: Action) -> Result<Report> {
         let (kernel, function) = self.kernels.alone(Support::Append)?;
-        let scratch_bytes =
-            launch::execute(&self.kernels, self.stream, call.scratch, action, |queue| {
-                launch::append(queue, function, call)
-            })?;
-        Ok(Report { kernel, scratch_bytes })
+        self.report(kernel, call.scratch, action, |queue| launch::append(queue, function, call))
     }
 
     fn transfer(&self, call: &Transfer) -> Result<()> {
@@ -199,10 +202,7 @@ impl Backend for Cuda {
 
     fn merge(&self, call: &Merge, action: Action) -> Result<Report> {
         let (kernel, function) = self.kernels.alone(Support::Merge)?;
-        let scratch_bytes = launch::execute(&self.kernels, self.stream, None, action, |queue| {
-            launch::merge(queue, function, call)
-        })?;
-        Ok(Report { kernel, scratch_bytes })
+        self.report(kernel, None, action, |queue| launch::merge(queue, function, call))
     }
 
     fn matmul(&self, call: &MatMul, action: Action) -> Result<Report> {

@@ -20,4 +20,4 @@ pub(super) use ceilings::{measure_ceilings, time};
 pub(super) use forward::forward;
 pub(super) use merge::merge;
 pub(super) use product::ProductCall;
-pub(super) use queue::execute;
+pub(super) use queue::{Queue, execute};
