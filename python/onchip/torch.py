@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arrays.torch import HAS_OPERATORS
+from ._arrays.torch import HAS_OPERATORS, is_visible
 from ._attention import attention
 from ._errors import UnsupportedError
 from ._options import flag, number
@@ -174,8 +174,7 @@ def _jagged(q: Any, k: Any, v: Any, mask: Any, grouped: bool, options: dict[str,
         )
     if not grouped and k.shape[2] != 1 and k.shape[2] != q.shape[2]:
         raise ValueError("query and key differ in their heads; pass enable_gqa=True to share them")
-    is_visible = k.is_cpu and not torch.compiler.is_compiling()
-    if is_visible and not torch.equal(k.offsets(), v.offsets()):
+    if is_visible(k.offsets()) and not torch.equal(k.offsets(), v.offsets()):
         raise ValueError("key and value differ in their sequences' lengths; give them the same")
     offsets = {"cu_seqlens_q": q.offsets(), "cu_seqlens_k": k.offsets()}
     out = attention(q.values(), k.values(), v.values(), **offsets, **options)

@@ -24,8 +24,5 @@ pub fn merge<'py>(
     });
     let merge = Merge::new(views.collect::<Result<Vec<_>>>()?);
     let (out, lse) = (session.output("out", out)?, session.output("lse", lse)?);
-    let device = &session.device;
-    let report = queue.py().detach(|| merge.run_into(device, out, lse))?;
-    session.finish()?;
-    Ok(report.into())
+    session.launch(|device| merge.run_into(device, out, lse))
 }

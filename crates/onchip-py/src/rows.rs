@@ -12,18 +12,6 @@ use crate::report::Report;
 use crate::rope::Rope;
 use crate::session::Session;
 
-/// Runs a call that takes no scratch, without the GIL, and ends the session.
-fn launch(
-    py: Python<'_>,
-    session: Session<'_>,
-    run: impl FnOnce(&onchip::Device) -> onchip::Result<onchip::Report> + Send,
-) -> Result<Report> {
-    let device = &session.device;
-    let report = py.detach(|| run(device))?;
-    session.finish()?;
-    Ok(report.into())
-}
-
 /// LayerNorm if `centred`, and otherwise RMSNorm. `inputs` is x, the weight, the bias and the residual.
 #[pyfunction]
 pub fn norm<'py>(
@@ -43,7 +31,7 @@ pub fn norm<'py>(
     macro_rules! run {
         ($builder:ident, $call:expr) => {{
             let call = with($call.eps(eps), residual, $builder::residual);
-            launch(queue.py(), session, |device| match sum {
+            session.launch(|device| match sum {
                 Some(sum) => call.run_into_with_sum(device, out, sum),
                 None => call.run_into(device, out),
             })
@@ -61,7 +49,7 @@ pub fn norm<'py>(
 pub fn softmax<'py>(queue: &Bound<'py, PyTuple>, x: &Raw<'py>, out: &Raw<'py>) -> Result<Report> {
     let mut session = Session::new(queue)?;
     let (x, out) = (session.input("x", x)?, session.output("out", out)?);
-    launch(queue.py(), session, |device| Softmax::new(x).run_into(device, out))
+    session.launch(|device| Softmax::new(x).run_into(device, out))
 }
 
 /// `silu`, which does not read `b`, `swiglu`, `add` or `mul`.
@@ -82,7 +70,7 @@ pub fn elementwise<'py>(
         _ => return Err(PyValueError::new_err(format!("no function is called {function}")).into()),
     };
     let out = session.output("out", out)?;
-    launch(queue.py(), session, |device| call.run_into(device, out))
+    session.launch(|device| call.run_into(device, out))
 }
 
 /// Turns `x` into `out`.
@@ -97,7 +85,7 @@ pub fn rotate<'py>(
     let mut session = Session::new(queue)?;
     let (x, out) = (session.input("x", x)?, session.output("out", out)?);
     let call = Rotate::new(&rope.get().0, session.input("positions", positions)?);
-    launch(queue.py(), session, |device| call.run_into(device, x, out))
+    session.launch(|device| call.run_into(device, x, out))
 }
 
 /// Turns `q` and `k` where they are, so the call is never a staged one.
@@ -112,5 +100,5 @@ pub fn rotate_in_place<'py>(
     let mut session = Session::new(queue)?;
     let (q, k) = (session.output("q", q)?, session.output("k", k)?);
     let call = Rotate::new(&rope.get().0, session.input("positions", positions)?);
-    launch(queue.py(), session, |device| call.run_in_place(device, q, k))
+    session.launch(|device| call.run_in_place(device, q, k))
 }

@@ -149,6 +149,17 @@ impl<'py> Session<'py> {
         Ok(report)
     }
 
+    /// Runs a call that takes no scratch, without the GIL, and finishes.
+    pub fn launch(
+        self,
+        run: impl FnOnce(&onchip::Device) -> onchip::Result<Report> + Send,
+    ) -> Result<crate::report::Report> {
+        let device = &self.device;
+        let report = self.py.detach(|| run(device))?;
+        self.finish()?;
+        Ok(report.into())
+    }
+
     /// Brings staged results back to the host.
     pub fn finish(self) -> Result<()> {
         for (buffer, target) in &self.downloads {

@@ -43,6 +43,11 @@ def _row_major(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]
     return tuple(shape), tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(shape)))
 
 
+def is_visible(indices: Tensor) -> bool:
+    """Whether the host can read them, with no wait."""
+    return not torch.compiler.is_compiling() and type(indices) is Tensor and indices.is_cpu
+
+
 def _require_plain(name: str, array: Tensor) -> None:
     """Refuses a subclass that only stands for its elements, as a fake or distributed one does."""
     if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._append import append_kv
+from .._arrays.torch import is_visible
 from .._attention import attention
 from .._errors import UnsupportedError
 from .._options import flag, whole_number
 from . import _pages, _rotary
-from ._options import is_visible, require_axes, require_indices, score_options
+from ._options import require_axes, require_indices, score_options
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -98,21 +99,21 @@ def flash_attn_with_kvcache(
             _pages.check_rows(name, rows, lengths, k_cache)
         if cache_leftpad is not None:
             cache_leftpad = _check_leftpad(cache_leftpad, starts)
-        pages = k_cache, v_cache, rows
+        keys, values, table = k_cache, v_cache, rows
         if rows is not None and (block_table is None or not _pages.is_page_size(k_cache.shape[1])):
             if k is not None and v is not None and not _pages.rows_adjoin(k_cache, v_cache):
                 _pages.scatter((k_cache, v_cache), (k, v), rows, _positions(starts, new))
                 k = None
             if k is not None or cache_leftpad is None:
-                pages = _pages.cut(k_cache, v_cache, rows)
+                keys, values, table = _pages.cut(k_cache, v_cache, rows)
         if k is not None:
             # Over whole rows, so that a token beyond the end of one has no place.
-            append_kv(*pages[:2], k, v, kv_lengths=lengths, page_table=pages[2])
+            append_kv(keys, values, k, v, kv_lengths=lengths, page_table=table)
         if rows is not None and cache_leftpad is not None:
             # A wrong length must not lead into the next row.
             lengths = lengths.clamp(max=capacity) - cache_leftpad
-            pages = _pages.cut(k_cache, v_cache, rows, cache_leftpad)
-        return attention(q, *pages[:2], kv_lengths=lengths, page_table=pages[2], **options)
+            keys, values, table = _pages.cut(k_cache, v_cache, rows, cache_leftpad)
+        return attention(q, keys, values, kv_lengths=lengths, page_table=table, **options)
 
 
 def _check_tensors(q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any) -> None:

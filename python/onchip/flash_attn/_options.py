@@ -51,8 +51,3 @@ def require_indices(name: str, tensor: Any, *axes: str | int) -> None:
     require_axes(name, tensor, *axes)
     if tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {tensor.dtype}; convert it to int32")
-
-
-def is_visible(indices: Tensor) -> bool:
-    """Whether the host can read them, with no wait."""
-    return not torch.compiler.is_compiling() and type(indices) is Tensor and indices.is_cpu

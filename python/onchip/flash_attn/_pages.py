@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._options import is_visible, require_axes, require_indices
+from .._arrays.torch import is_visible
+from ._options import require_axes, require_indices
 
 _PAGE_SIZES = (256, 128, 64, 32, 16, 8, 4, 2, 1)
 
