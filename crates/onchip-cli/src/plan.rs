@@ -129,13 +129,13 @@ impl Args {
             .collect();
         for (nth, &(path, format)) in files.iter().enumerate() {
             file::check_writable(path)?;
-            let loses_input =
-                file::is_same(path, &self.file) && !(from_csv && format == Format::Csv);
+            let is_input = file::is_same(path, &self.file);
+            let loses_input = is_input && !(from_csv && format == Format::Csv);
             if loses_input || files[..nth].iter().any(|other| file::is_same(path, other.0)) {
                 return Err(Error::input("it is named twice; give each output a file of its own")
                     .about(path.display()));
             }
-            if planner.csv_leaves_text_out() && file::is_same(path, &self.file) {
+            if is_input && planner.csv_leaves_text_out() {
                 return Err(Error::input(
                     "writing over it would lose its titles, comments or unnamed columns; name another file",
                 )

@@ -121,18 +121,19 @@ impl Header {
             cell.to_ascii_lowercase().contains("align")
                 && !header.columns.contains(&Some(Column::Alignment))
         });
-        let fault = match (header.missing(), repeated) {
-            (missing, _) if missing.len() == REQUIRED => {
+        let fault = match (header.missing(), repeated, misspelt) {
+            (missing, ..) if missing.len() == REQUIRED => {
                 "there is no header: add the line id,lower,upper,size".into()
             }
-            (missing, _) if !missing.is_empty() => format!(
+            (missing, ..) if !missing.is_empty() => format!(
                 "the header lacks {}: it needs id, lower, upper and size",
                 missing.join(" and ")
             ),
-            (_, Some((_, name))) => format!("the header has two columns named {name}: remove one"),
-            _ if misspelt.is_some() => format!(
-                "the column {:?} would be ignored: name it alignment, or something unlike that",
-                misspelt.unwrap_or_default()
+            (_, Some((_, name)), _) => {
+                format!("the header has two columns named {name}: remove one")
+            }
+            (.., Some(name)) => format!(
+                "the column {name:?} would be ignored: name it alignment, or something unlike that"
             ),
             _ if header.cells.iter().skip(MAX_COLUMNS).any(|cell| !cell.is_empty()) => {
                 format!("there are more than the limit of {MAX_COLUMNS} columns")

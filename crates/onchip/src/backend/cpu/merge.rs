@@ -19,7 +19,7 @@ pub(super) fn run(engine: Engine, call: &Merge, action: Action) -> usize {
     if call.merged.lse.count() == 0 {
         return 1;
     }
-    let step = TASK_ELEMENTS.div_ceil(heads * columns.max(1));
+    let step = TASK_ELEMENTS.div_ceil(heads * columns);
     let steps = queries.div_ceil(step);
     let work = call.merged.out.count() as f64 * call.parts.len() as f64 * WORK_PER_ELEMENT;
     let load = Load { tasks: batch * steps, work };
