@@ -195,6 +195,20 @@ def test_pytorchs_own_cuda_graphs_train_through_it(torch_cuda):
         del results, out
 
 
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="it needs PyTorch 2.8")
+def test_those_graphs_leave_out_what_goes_through_the_host(torch_cuda):
+    w = onchip.quantize(randn(128, 128, dtype=BF16, device="cuda"), "int4")
+    compiled = whole(lambda x: onchip.linear(x, w), "inductor", mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x, d_out = randn(2, 8, 128, dtype=BF16, device="cuda")
+        (found,) = torch.autograd.grad(compiled(x.requires_grad_()), x, d_out)
+        torch.testing.assert_close(
+            found.float(), d_out.float() @ w.dequantize(), atol=0.2, rtol=0.02
+        )
+        del found
+
+
 def test_a_cache_that_is_a_view_is_written_in_its_place_or_refused(device):
     def step(kv, k, lengths):
         onchip.append_kv(kv[0], kv[1], k, -k, kv_lengths=lengths)

@@ -67,6 +67,39 @@ def test_each_replay_of_a_graph_drops_other_weights(torch_cuda):
     assert not torch.equal(*patterns)
 
 
+def test_streams_and_graphs_that_run_at_once_share_no_tile_counter(torch_cuda):
+    # More tiles than multiprocessors, so that blocks come back for more.
+    inputs = [randn(4, 4, 520, 16, 64, dtype=BF16, device="cuda") for _ in range(4)]
+    runs = [lambda x=x: step(x[:3], x[3], causal=True, deterministic=True) for x in inputs]
+    expected = [run() for run in runs]
+    for index in (0, 1):
+        graph, results = capture(runs[index])
+        runs[index] = lambda graph=graph, results=results: graph.replay() or results
+    streams, found = [torch.cuda.Stream() for _ in runs], []
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(40_000_000)
+    for _ in range(6):
+        for run, stream in zip(runs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                found.append([x.clone() for x in run()])
+    torch.cuda.synchronize()
+    for results, alone in zip(found, expected * 6, strict=True):
+        assert all(map(torch.equal, results, alone))
+
+
+def test_one_address_may_come_again_with_other_shapes_and_strides(torch_cuda):
+    memory = randn(3, 2 * 128 * 4 * 64, dtype=BF16, device="cuda")
+    for view in (
+        lambda x: x.view(2, 128, 4, 64),
+        lambda x: x.view(2, 4, 128, 64).transpose(1, 2),
+        lambda x: x.view(2, 128, 4, 64)[:, :77],
+        lambda x: x.view(1, 256, 4, 64),
+    ):
+        assert_accurate(dict(zip("qkv", map(view, memory), strict=True)) | {"causal": True})
+
+
 def test_scratch_comes_from_pytorchs_allocator(torch_cuda):
     tensors = [x.requires_grad_() for x in qkv(BF16, "cuda", queries=2048, keys=2048).values()]
     out = onchip.attention(*tensors, causal=True)

@@ -9,6 +9,7 @@ transformers = pytest.importorskip("transformers", minversion="4.55")
 
 import onchip
 from onchip.transformers import _layer, _masks
+from reference import capture
 
 onchip.transformers.register()
 # The tests keep to the names that older releases have too.
@@ -180,6 +181,64 @@ def test_generating_from_a_left_padded_batch(device):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_generating_with_a_static_cache(name):
     assert_generates_alike(name, "cpu", cache_implementation="static")
+
+
+def test_generating_with_a_static_cache_compiles_into_cuda_graphs(torch_cuda):
+    eager, ours = pair("llama", "cuda", num_hidden_layers=1)
+    options = text("cuda", "left") | {"max_new_tokens": 6}
+    found = ours.generate(**options, cache_implementation="static")
+    assert torch.equal(found, eager.generate(**options))
+
+
+@pytest.fixture
+def record(device, monkeypatch):
+    """Gives what repeats a call: a replay, or on the CPU a call that is told it is captured."""
+
+    def on_gpu(work):
+        graph, found = capture(work)
+        return lambda: graph.replay() or found
+
+    def on_cpu(work):
+        def repeat():
+            with monkeypatch.context() as patch:
+                patch.setattr(_masks, "_is_capturing", lambda tensor: True)
+                for name in ("nonzero", "__int__"):
+                    patch.setattr(torch.Tensor, name, lambda x: pytest.fail("it was read back"))
+                return work()
+
+        return repeat
+
+    with torch.no_grad():
+        yield on_gpu if device == "cuda" else on_cpu
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="older masks read tensors back")
+def test_a_captured_model_follows_new_position_ids(device, record):
+    eager, ours = pair("mistral", device)
+    inputs = text(device, "packed")
+    replay = record(lambda: ours(**inputs, use_cache=False).logits)
+    for positions in (inputs["position_ids"].flip(0), torch.arange(LENGTH)):
+        inputs["position_ids"].copy_(positions)
+        expected = eager(**inputs, use_cache=False).logits
+        torch.testing.assert_close(replay(), expected, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5.17", reason="older caches count on the host")
+def test_a_captured_step_of_several_tokens_follows_a_static_cache(device, record):
+    eager, ours = pair("llama", device)
+    tokens, cache = (
+        text(device)["input_ids"],
+        transformers.StaticCache(ours.config, max_cache_len=32),
+    )
+    new, positions = tokens[:, :4].clone(), torch.arange(4, device=device)[None]
+    replay = record(lambda: ours(new, position_ids=positions, past_key_values=cache).logits)
+    cache.reset()
+    ours(tokens[:, :8], past_key_values=cache)
+    for start in (8, 12, 16):
+        new.copy_(tokens[:, start : start + 4])
+        positions.copy_(torch.arange(start, start + 4))
+        expected = eager(tokens).logits[:, start : start + 4]
+        torch.testing.assert_close(replay(), expected, atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize("static", [False, True])

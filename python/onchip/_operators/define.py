@@ -16,9 +16,15 @@ Function = Callable[..., Any]
 _LIBRARY: Any = torch.library.Library("onchip", "DEF")  # type: ignore[no-untyped-call]
 
 
-def define(schema: str, run: Function, fake: Function) -> Any:
-    """Defines an operator for every device. `fake` gives its results' shapes and types alone."""
+def define(schema: str, run: Function, fake: Function, *, waits: bool = False) -> Any:
+    """Defines an operator for every device. `fake` gives its results' shapes and types alone.
+
+    One that `waits` for the GPU is kept out of the compiler's CUDA graphs, from PyTorch 2.8 on.
+    """
     name = schema.partition("(")[0]
+    tags = [torch.Tag.pt2_compliant_tag]
+    if waits and hasattr(torch.Tag, "cudagraph_unsafe"):
+        tags.append(torch.Tag.cudagraph_unsafe)
 
     def checked_fake(*arguments: Any) -> Any:
         _refuse_forward_mode(name)
@@ -29,7 +35,7 @@ def define(schema: str, run: Function, fake: Function) -> Any:
         _refuse_forward_mode(name)
         return run(*arguments)
 
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(schema, tags=tuple(tags))
     untraced = torch._disable_dynamo(checked_run)  # type: ignore[attr-defined]
     _LIBRARY.impl(name, untraced, "CompositeExplicitAutograd")
     torch.library.register_fake(f"onchip::{name}", checked_fake, lib=_LIBRARY)

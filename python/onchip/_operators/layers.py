@@ -38,7 +38,8 @@ def _define(
 
         return gradients.backward(kernel, ctx, again, ctx.needs_input_grad, given)
 
-    operator = define.define(f"{kernel.name}({parameters}, str? run_on) -> {results}", run, fake)
+    schema = f"{kernel.name}({parameters}, str? run_on) -> {results}"
+    operator = define.define(schema, run, fake, waits=kernel is calls.DEQUANTIZE)
     if kernel.name in gradients.DERIVATIVES:
         function = define.differentiate(operator, backward, save)
     else:

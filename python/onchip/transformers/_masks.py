@@ -165,6 +165,10 @@ def _apply(rule: Rule, given: dict[str, Any], queries: int, first: Any) -> Patte
     if rule.sequences is not None:
         if padding is not None or queries != keys or rule.sequences.shape[1] != keys:
             return None
+        if _is_capturing(rule.sequences):
+            # The count of offsets would have to be read back.
+            same = rule.sequences[:, None, :, None] == rule.sequences[:, None, None, :]
+            return Pattern(left=rule.left, right=rule.right, keep=same)
         # Sequences are numbered in order, so that each is one run of tokens.
         ordered = (rule.sequences[:, 1:] >= rule.sequences[:, :-1]).all()
         if _is_recording(ordered):
@@ -178,7 +182,7 @@ def _apply(rule: Rule, given: dict[str, Any], queries: int, first: Any) -> Patte
     if rule.left is not None or rule.right is not None:
         if isinstance(first, Tensor):
             # Reading it would wait for the GPU, and the full mask of one query is small.
-            if queries == 1 or is_compiling():
+            if queries == 1 or _is_recording(first):
                 return None
             first = int(first)
         end = first + queries - skipped
@@ -199,9 +203,15 @@ def _apply(rule: Rule, given: dict[str, Any], queries: int, first: Any) -> Patte
 
 def _is_recording(tensor: Tensor) -> bool:
     """Whether a decision from its elements would be wrongly repeated, or cannot be made."""
-    if _is_tracing() or type(tensor) is not Tensor:
-        return True
-    return tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return _is_symbolic(tensor) or _is_capturing(tensor)
+
+
+def _is_symbolic(tensor: Tensor) -> bool:
+    return _is_tracing() or type(tensor) is not Tensor or tensor.is_meta
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return not _is_symbolic(tensor) and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _find_offsets(sequences: Tensor) -> Tensor:
