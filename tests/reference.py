@@ -1,6 +1,7 @@
 """Attention by its definition, in PyTorch, and the accuracy that onchip is held to."""
 
 import contextlib
+import gc
 import itertools
 
 import torch
@@ -147,6 +148,8 @@ def capture(work):
     with torch.cuda.stream(side):
         work()
     torch.cuda.synchronize()
+    # Collecting an earlier test's graphs would spoil the capture.
+    gc.collect()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = work()

@@ -100,6 +100,19 @@ def test_one_address_may_come_again_with_other_shapes_and_strides(torch_cuda):
         assert_accurate(dict(zip("qkv", map(view, memory), strict=True)) | {"causal": True})
 
 
+def test_memory_that_is_dropped_during_a_capture_does_not_spoil_it(torch_cuda):
+    x, y = randn(2, 8, 128, dtype=BF16)
+    held = [onchip.quantize(y, "int4"), onchip.KvCache("bf16", 2, 64, pages=4, device="cuda")]
+    # This leaves a copy of the weights on the GPU.
+    onchip.linear(x, held[0], device="cuda")
+    x, graph = x.cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        held.clear()
+        out = x * 2
+    graph.replay()
+    assert torch.equal(out, x * 2)
+
+
 def test_scratch_comes_from_pytorchs_allocator(torch_cuda):
     tensors = [x.requires_grad_() for x in qkv(BF16, "cuda", queries=2048, keys=2048).values()]
     out = onchip.attention(*tensors, causal=True)

@@ -111,8 +111,9 @@ def test_measuring_follows_pytorchs_stream(torch_gpu):
     with torch.cuda.stream(torch.cuda.Stream()), onchip.device_options(measure=True):
         for tokens in (2048, 16384):
             x = torch.randn(1, tokens, 16, 64, device=torch_gpu, dtype=torch.bfloat16)
-            onchip.attention(x, x, x)
-            seconds.append(onchip.last_report().seconds)
+            # The quickest of several, since other processes may be taking turns on the card.
+            calls = (onchip.attention(x, x, x) for _ in range(10))
+            seconds.append(min(onchip.last_report().seconds for _ in calls))
     assert 10 * seconds[0] < seconds[1]
 
 

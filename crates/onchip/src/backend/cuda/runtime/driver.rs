@@ -46,7 +46,7 @@ pub(super) unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Resul
     Ok(unsafe { value.assume_init() })
 }
 
-/// Runs one-time set-up that a CUDA graph capture in progress would otherwise forbid.
+/// Runs set-up or clean-up that a CUDA graph capture in progress would otherwise forbid.
 pub(super) fn outside_capture<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
     // SAFETY: the call swaps `mode` with this thread's.

@@ -198,15 +198,16 @@ impl Gpu {
 
     fn free(&self, Allocation(address, stream): Allocation) {
         let Ok(_entered) = self.enter() else { return };
+        // A garbage collector may get here in the middle of another stream's capture.
         // SAFETY: `release` was given the allocation, which either way is freed only after the work that uses it.
-        let _ = unsafe {
+        let _ = outside_capture(|| unsafe {
             match self.pool {
                 Some(_) => call!(cuMemFreeAsync(address, stream)),
                 None => {
                     call!(cuStreamSynchronize(stream)).and_then(|()| call!(cuMemFree_v2(address)))
                 }
             }
-        };
+        });
     }
 
     fn pins(&self) -> MutexGuard<'_, Pins<Allocation>> {
