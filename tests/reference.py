@@ -148,7 +148,7 @@ def capture(work):
     with torch.cuda.stream(side):
         work()
     torch.cuda.synchronize()
-    # Collecting an earlier test's graphs would spoil the capture.
+    # So that no earlier test's garbage is freed during the capture.
     gc.collect()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
